@@ -1,0 +1,1 @@
+"""Finding, reading and writing cases: storage, layouts, label schemes, NIfTI, views and shards."""

@@ -1,0 +1,46 @@
+"""What discovery finds: each case's files, and the problems that kept others out."""
+
+from dataclasses import dataclass, field
+
+MODALITIES = ("flair", "t1", "t1ce", "t2")
+
+
+@dataclass(frozen=True)
+class CaseFiles:
+    """One case, not yet opened."""
+
+    name: str
+    scans: dict[str, str] = field(hash=False)  # modality → file
+    label: str | None = None
+    scheme: str | None = None  # declared, or implied by the release
+    patient: str = ""  # the case's name when nothing says more
+    patient_source: str = "case name"  # or "BraTS id", "BIDS id", "folder", "manifest"
+    split: str | None = None  # "train", "validation" or "test", from a manifest
+    channels: tuple[str, ...] | None = None  # the volumes of a 4D file, in order
+    twins: dict[str, str] = field(default_factory=dict, hash=False)  # a .nii.gz → the .nii beside it, which must agree
+    label_problem: str | None = None  # raised only when labels are read
+    trust: bool = False  # skip the checks that judge by anatomy
+
+    def __post_init__(self) -> None:
+        if not self.patient:
+            object.__setattr__(self, "patient", self.name)
+
+    @property
+    def scan_paths(self) -> tuple[str, ...]:
+        """Each scan file once."""
+        return tuple(dict.fromkeys(self.scans.values()))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a case cannot be used. `message` names the file, the cause and the remedy."""
+
+    case: str
+    file: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Found:
+    cases: list[CaseFiles]
+    problems: list[Problem]

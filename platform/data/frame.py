@@ -1,0 +1,143 @@
+"""Where voxels are: a file's grid seen in RAS order, and the way from a cropped array back to that file's grid."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from nibabel import orientations
+from nibabel.nifti1 import Nifti1Header
+from nibabel.spatialimages import HeaderDataError
+from numpy.typing import NDArray
+
+from omtseg.data import nifti
+from omtseg.errors import InputError
+
+Box = tuple[slice, ...]
+
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns; any other means mm
+_VOXEL_RANGE_MM = (0.05, 20.0)
+_TOLERANCE_MM = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A file's voxel grid, with its axes permuted and flipped to run nearest to right, anterior and superior.
+
+    `shape` and `affine` (voxel to world, in mm) describe that RAS array. Nothing is ever resampled.
+    """
+
+    header: Nifti1Header
+    orientation: NDArray[np.float64]
+    shape: tuple[int, ...]
+    affine: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, file: nifti.Nifti) -> "Grid":
+        try:
+            with np.errstate(all="ignore"):
+                affine = np.array(file.header.get_best_affine(), np.float64)
+        except (HeaderDataError, ValueError):
+            affine = np.full((4, 4), np.nan)
+        affine[:3] *= _MM_PER_UNIT.get(int(file.header["xyzt_units"]) % 8, 1.0)
+        sizes_mm = np.linalg.norm(affine[:3, :3], axis=0)
+        if not np.isfinite(affine).all() or abs(np.linalg.det(affine[:3, :3])) <= 0.1 * sizes_mm.prod():
+            raise InputError(f"{file.path} has no usable qform or sform. Convert the scan again from its source.")
+        if sizes_mm.min() < _VOXEL_RANGE_MM[0] or sizes_mm.max() > _VOXEL_RANGE_MM[1]:
+            raise InputError(
+                f"{file.path} has voxels of {_times(sizes_mm)} mm, which no brain scan has. "
+                "Correct the voxel size or its unit in the header."
+            )
+        orientation = orientations.io_orientation(affine)
+        stored_shape = file.stored.shape[:3]
+        shape = tuple(stored_shape[axis] for axis in np.argsort(orientation[:, 0]))
+        return cls(file.header, orientation, shape, affine @ orientations.inv_ornt_aff(orientation, stored_shape))
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        # Rounded, so that a header's float32 noise does not make 1 mm differ from 1 mm.
+        right, anterior, superior = np.linalg.norm(self.affine[:3, :3], axis=0).round(5).tolist()
+        return right, anterior, superior
+
+    def to_ras(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """A view of an array in the file's axes. Axes after the third are kept."""
+        return orientations.apply_orientation(stored, self.orientation)  # type: ignore[no-any-return]
+
+    def offset_mm(self, other: "Grid") -> float:
+        """How far apart the two grids put one voxel, at worst. Infinite when their shapes differ."""
+        if self.shape != other.shape:
+            return float("inf")
+        corners = np.array([(*corner, 1) for corner in itertools.product(*((0, size - 1) for size in self.shape))])
+        return float(np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max())
+
+    def matches(self, other: "Grid") -> bool:
+        return self.offset_mm(other) <= _TOLERANCE_MM
+
+    def __str__(self) -> str:
+        origin = ", ".join(f"{value + 0.0:g}" for value in self.affine[:3, 3].round(1))
+        return f"{_times(self.shape)} voxels of {_times(self.spacing_mm)} mm from ({origin})"
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The place of a cropped RAS array: `box` within `grid`."""
+
+    grid: Grid
+    box: Box
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The cropped array's voxel-to-world matrix, in mm."""
+        affine = self.grid.affine.copy()
+        affine[:, 3] = affine @ [*(span.start for span in self.box), 1]
+        return affine
+
+    def encode(self, cropped: NDArray[Any], note: dict[str, Any] | None = None) -> bytes:
+        """A .nii.gz on the input's own grid, with its header, and zero outside the box.
+
+        `cropped` is a mask (I, J, K), written as uint8, or floats (I, J, K) or (C, I, J, K), written as float32 with
+        the channels last. `note` is stored as JSON in a comment extension, beside a digest of the voxels.
+        """
+        dtype = np.float32 if cropped.dtype.kind == "f" else np.uint8
+        stored = np.zeros(self.grid.header.get_data_shape()[:3] + cropped.shape[:-3], dtype, order="F")
+        window = self.grid.to_ras(stored)[self.box]
+        if window.shape[:3] != cropped.shape[-3:]:
+            raise ValueError(f"An array of {cropped.shape} does not fill a frame of {window.shape[:3]}.")
+        if cropped.ndim == 3:
+            copy_volume(cropped, window)
+        else:
+            for channel, volume in enumerate(cropped):
+                copy_volume(volume, window[..., channel])
+        return nifti.encode(stored, self.grid.header, note)
+
+
+def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:
+    """`target[...] = source` for 3D arrays, plane by plane so that a change of memory order stays in the cache."""
+    fastest = {int(np.argmin(np.abs(array.strides))) for array in (source, target)}
+    across = min({0, 1, 2} - fastest)
+    for source_plane, target_plane in zip(np.moveaxis(source, across, 0), np.moveaxis(target, across, 0), strict=True):
+        target_plane[...] = source_plane
+
+
+def occupied_box(volume: NDArray[Any], background: Any) -> Box | None:
+    """The smallest box around the voxels that differ from `background`, as NaNs do. None if there are none."""
+    slowest = int(np.argmax(np.abs(volume.strides)))
+    planes = np.moveaxis(volume, slowest, 0)
+    # Comparing planes in their memory order, forwards, lets NumPy use vector instructions.
+    forwards = tuple(slice(None, None, 1 if stride > 0 else -1) for stride in planes.strides[1:])
+    shadow = np.zeros_like(planes[0][forwards], bool)
+    filled = np.zeros(len(planes), bool)
+    for index, plane in enumerate(planes):
+        differs = plane[forwards] != background
+        if differs.any():
+            filled[index] = True
+            shadow |= differs
+    if not filled.any():
+        return None
+    extents = [shadow[forwards].any(axis=1), shadow[forwards].any(axis=0)]
+    extents.insert(slowest, filled)
+    return tuple(slice(int(np.argmax(extent)), len(extent) - int(np.argmax(extent[::-1]))) for extent in extents)
+
+
+def _times(values: Any) -> str:
+    return "×".join(f"{value:.4g}" for value in values)

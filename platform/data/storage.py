@@ -1,0 +1,183 @@
+"""The one way to files. Paths are strings, local or `s3://bucket/key`, and are never glob patterns.
+
+A file appears whole or not at all. A missing file raises FileNotFoundError, and any other failure a StorageError.
+"""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from omtseg.errors import InputError
+
+if TYPE_CHECKING:
+    from omtseg.data.s3 import Store
+
+_S3 = "s3://"
+_UNFINISHED = ".omtseg-unfinished"
+
+
+class StorageError(InputError):
+    """The disk or the object store refused a request, or stayed out of reach."""
+
+
+def is_remote(path: str) -> bool:
+    return path.startswith(_S3)
+
+
+def join(folder: str, *names: str) -> str:
+    if is_remote(folder):
+        return "/".join([folder.rstrip("/"), *(part.strip("/") for part in names if part)])
+    return os.path.join(folder, *names)
+
+
+def name(path: str) -> str:
+    return os.path.basename(path.rstrip("/"))
+
+
+def parent(path: str) -> str:
+    """The folder that holds `path`. A bucket, like the root folder, is its own parent."""
+    if is_remote(path):
+        return _S3 + path.removeprefix(_S3).rstrip("/").rsplit("/", 1)[0]
+    return os.path.dirname(path.rstrip("/") or path) or "."
+
+
+def absolute(path: str) -> str:
+    """A spelling that means the same in every process. Links are kept, as their names may be the cases' names."""
+    if is_remote(path):
+        return _S3 + path.removeprefix(_S3).rstrip("/")
+    if "://" in path:
+        raise StorageError(f"{path.partition('://')[0]}:// addresses are not supported. Use a local or an s3:// path.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def exists(path: str) -> bool:
+    """Whether `path` is a file or a folder."""
+    return _s3().exists(path) if is_remote(path) else os.path.exists(path)
+
+
+def read_bytes(path: str, limit: int | None = None) -> bytes:
+    """The file's content, or only its first `limit` bytes."""
+    if is_remote(path):
+        return _s3().read(path, limit)
+    with _explained("read", path), open(path, "rb") as file:
+        return file.read(None if limit is None else min(limit, os.fstat(file.fileno()).st_size))
+
+
+def write_bytes(path: str, data: bytes | bytearray | memoryview) -> None:
+    """Replace the file in one step, making its folders first."""
+    if is_remote(path):
+        _s3().write(path, bytes(data))
+        return
+    unfinished = join(parent(path), f".{uuid.uuid4().hex}{_UNFINISHED}")
+    with _explained("write", path):
+        os.makedirs(parent(path), exist_ok=True)
+        try:
+            with open(unfinished, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
+            os.replace(unfinished, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(unfinished)
+
+
+def read_json(path: str) -> Any:
+    data = read_bytes(path)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Repair it or restore it from a copy.") from None
+
+
+def write_json(path: str, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def list_files(folder: str) -> dict[str, int]:
+    """Every file under `folder` with its size in bytes, sorted by path. Links are followed, but not in circles."""
+    return dict(sorted(_s3().walk(folder) if is_remote(folder) else _walk(folder, frozenset())))
+
+
+def remove(path: str) -> None:
+    """Delete one file, if it is there."""
+    if is_remote(path):
+        _s3().remove([path])
+        return
+    with suppress(FileNotFoundError), _explained("remove", path):
+        os.unlink(path)
+
+
+def remove_tree(folder: str) -> None:
+    """Delete a folder, if it is there. What its links point to is left alone."""
+    if is_remote(folder):
+        _s3().remove(list(list_files(folder)))
+    elif os.path.islink(folder):
+        remove(folder)
+    else:
+        with suppress(FileNotFoundError), _explained("remove", folder):
+            shutil.rmtree(folder)
+
+
+def digest(path: str) -> str:
+    """A string that changes with the file's content. On S3 it is the ETag, which needs no download."""
+    if is_remote(path):
+        return _s3().etag(path)
+    with _explained("read", path), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def free_bytes(folder: str) -> int | None:
+    """The room on the disk that holds, or would hold, `folder`. None on S3."""
+    if is_remote(folder):
+        return None
+    folder = absolute(folder)
+    while not os.path.exists(folder):
+        folder = parent(folder)
+    return shutil.disk_usage(folder).free
+
+
+def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int]]:
+    with _explained("list", folder):
+        try:
+            status = os.stat(folder)
+            entries = list(os.scandir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+    identity = (status.st_dev, status.st_ino)
+    if identity in above:
+        return
+    for entry in entries:
+        if entry.name.endswith(_UNFINISHED) or entry.name == "lost+found":
+            continue
+        if os.path.isdir(entry):
+            yield from _walk(entry.path, above | {identity})
+        elif os.path.isfile(entry):
+            with suppress(FileNotFoundError):  # another process may remove it meanwhile
+                yield entry.path, entry.stat().st_size
+        elif entry.is_symlink():
+            yield entry.path, 0  # a broken link: listed, so that its case fails by name
+
+
+@contextmanager
+def _explained(action: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space and run the command again." if full else "Check the path and its permissions."
+        raise StorageError(f"Cannot {action} {path}: {error.strerror or error}. {remedy}") from error
+
+
+def _s3() -> "Store":
+    from omtseg.data.s3 import connect  # s3fs takes a third of a second to import
+
+    return connect()

@@ -1,0 +1,92 @@
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: omtseg
+spec:
+  rayVersion: 2.61.0 # the image's, from constraints.txt
+  authOptions:
+    mode: token
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300 # longer than the pause between two stages of a run
+    securityContext: &container-security
+      allowPrivilegeEscalation: false
+      capabilities:
+        drop: [ALL]
+
+  headGroupSpec:
+    serviceType: ClusterIP
+    rayStartParams:
+      num-cpus: "0" # losing the head loses the cluster, so no task may exhaust its memory
+    template:
+      metadata:
+        annotations:
+          cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+          karpenter.sh/do-not-disrupt: "true"
+      spec:
+        serviceAccountName: omtseg
+        restartPolicy: Never
+        securityContext: &pod-security
+          runAsNonRoot: true
+          runAsUser: 1000
+          runAsGroup: 1000
+          fsGroup: 1000
+          seccompProfile:
+            type: RuntimeDefault
+        containers:
+          - name: head
+            image: omtseg
+            securityContext: *container-security
+            envFrom: &credentials
+              - secretRef:
+                  name: omtseg-s3
+                  optional: true # absent when the service account has the bucket's role
+            resources:
+              requests: &head-size { cpu: "4", memory: 16Gi, ephemeral-storage: 10Gi }
+              limits: *head-size
+
+  workerGroupSpecs:
+    # Reading, mapping and scoring.
+    - groupName: cpu
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 32
+      rayStartParams: {}
+      template:
+        spec:
+          serviceAccountName: omtseg
+          automountServiceAccountToken: false # only the head's autoscaler talks to Kubernetes
+          restartPolicy: Never
+          securityContext: *pod-security
+          containers:
+            - name: worker
+              image: omtseg
+              securityContext: *container-security
+              envFrom: *credentials
+              resources:
+                requests: &cpu-size { cpu: "8", memory: 32Gi, ephemeral-storage: 20Gi }
+                limits: *cpu-size
+
+    # Training and the networks of prediction. The disk holds the node's cache of shards.
+    - groupName: gpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 8
+      rayStartParams: {}
+      template:
+        spec:
+          serviceAccountName: omtseg
+          automountServiceAccountToken: false
+          restartPolicy: Never
+          securityContext: *pod-security
+          tolerations:
+            - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+          containers:
+            - name: worker
+              image: omtseg
+              securityContext: *container-security
+              envFrom: *credentials
+              resources:
+                requests: &gpu-size { cpu: "8", memory: 48Gi, ephemeral-storage: 150Gi, nvidia.com/gpu: "1" }
+                limits: *gpu-size

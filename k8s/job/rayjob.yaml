@@ -1,0 +1,19 @@
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: omtseg
+spec:
+  # A retry starts a new cluster and runs the same command, which resumes from the bucket.
+  backoffLimit: 3
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 60
+  # The operator's default submitter has no security context, so the namespace would refuse it.
+  submitterPodTemplate:
+    spec:
+      automountServiceAccountToken: false
+      restartPolicy: Never
+      containers:
+        - name: submitter
+          resources:
+            requests: &size { cpu: 500m, memory: 1Gi }
+            limits: *size

@@ -51,6 +51,8 @@ def build_network(
     for attribute, default in (("spatial_dims", 3), ("stride", 1), ("min_side", 1)):
         if not hasattr(network, attribute):
             setattr(network, attribute, default)
+        if not isinstance(getattr(network, attribute), int):
+            raise InputError(f"the attribute {attribute} of the network {name} must be one whole number")
     return network
 
 

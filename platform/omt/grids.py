@@ -1,0 +1,68 @@
+"""Separable operations on regular 3D grids. Each is a few matrix products, on any device."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Spacing = tuple[float, float, float]
+Box = tuple[slice, slice, slice]
+Array = TypeVar("Array", Tensor, npt.NDArray[Any])
+
+
+def as_tensor(array: Tensor | npt.ArrayLike) -> Tensor:
+    """View an array as a tensor, copying only a layout or a type that torch cannot work on."""
+    if isinstance(array, Tensor):
+        return array
+    values = np.asarray(array)
+    dtype = values.dtype.newbyteorder("=")
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        dtype = np.dtype(np.int64)
+    if dtype != values.dtype or not values.flags.writeable or any(step < 0 for step in values.strides):
+        values = np.array(values, dtype=dtype, order="C")
+    return torch.from_numpy(values)
+
+
+def contract_first(volume: Tensor, matrix: Tensor) -> Tensor:
+    """Apply `matrix` (A', A) to the first axis of (A, B, C), and move that axis last: (B, C, A')."""
+    return (volume.flatten(1).T @ matrix.T).view(*volume.shape[1:], -1)
+
+
+def apply_axes(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Apply one matrix (new length, old length) along each axis of a 3D volume."""
+    for matrix in matrices:
+        volume = contract_first(volume, matrix)
+    return volume
+
+
+def overlaps(new_edges: Tensor, old_edges: Tensor) -> Tensor:
+    """The length that each new interval shares with each old one: (new, old)."""
+    upper = torch.minimum(new_edges[1:, None], old_edges[None, 1:])
+    return (upper - torch.maximum(new_edges[:-1, None], old_edges[None, :-1])).clamp_(min=0)
+
+
+def box_filter(volume: Tensor, widths_voxels: Sequence[float]) -> Tensor:
+    """Average (I, J, K) over a box about each voxel. Widths need not be whole; the grid's edge cuts the box."""
+    matrices = []
+    for length, width in zip(volume.shape, widths_voxels, strict=True):
+        index = torch.arange(length, dtype=volume.dtype, device=volume.device)
+        weights = ((max(width, 1.0) + 1) / 2 - (index[:, None] - index).abs()).clamp_(0, 1)
+        matrices.append(weights / weights.sum(1, keepdim=True))
+    return apply_axes(volume, matrices)
+
+
+def bounding_box(volume: Tensor, margins: Sequence[int] = (0, 0, 0)) -> Box | None:
+    """The box around the positive voxels of (I, J, K), widened by `margins`; None if there are none."""
+    if volume.dtype == torch.bool:
+        volume = volume.view(torch.uint8)
+    plane_JK = volume.amax(0)
+    box = []
+    for profile, margin in zip((volume.amax((1, 2)), plane_JK.amax(1), plane_JK.amax(0)), margins, strict=True):
+        present = (profile > 0).nonzero()
+        if not len(present):
+            return None
+        box.append(slice(max(int(present[0]) - margin, 0), min(int(present[-1]) + 1 + margin, len(profile))))
+    return box[0], box[1], box[2]

@@ -87,7 +87,7 @@ def locate_rays(points: Floats, triangles: Indices, queries: Floats) -> tuple[In
     Returns the corners (Q, 3) of each crossed triangle and weights (Q, 3) with query = Σ weight · corner. The weights
     sum to 1 on the surface, and to less inside it.
     """
-    radii = np.linalg.norm(points, axis=1)
+    radii = np.maximum(np.linalg.norm(points, axis=1), 1e-300)
     lengths = np.sqrt(np.einsum("qa,qa->q", queries, queries))[:, None]
     directions = np.ascontiguousarray(np.where(lengths > 0, queries / np.maximum(lengths, 1e-300), (1.0, 0.0, 0.0)))
     owners, weights = _locate(*cones(points / radii[:, None], triangles), directions, 96, True)

@@ -14,13 +14,14 @@ import numpy as np
 from numba import njit
 from scipy import sparse
 
+from omtseg.omt.homotopy.folds import repair_folds
 from omtseg.omt.homotopy.locate import locate_rays
 from omtseg.omt.homotopy.simplices import Flags, Floats, Indices, bisect, incidence, ring_mean, signed_volumes
 
 # Limits on how fast the surface's log radius may change across the lattice, tried in turn. Zero gives a box.
-_SLOPES = (3.0, 2.0, 1.3, 0.8, 0.4, 0.0)
+_SLOPES = (2.0, 1.3, 0.8, 0.4, 0.0)
 # No tetrahedron may shrink below this share of the volume that its distance from the centre calls for.
-_THINNEST = 0.1
+_THINNEST = 0.05
 # 20 evenly spread points of a tetrahedron, in barycentric coordinates.
 _QUADRATURE = (np.array([counts for counts in product(range(4), repeat=4) if sum(counts) == 3]) + 0.25) / 4
 
@@ -90,7 +91,7 @@ def mesh_mask(mask: Flags, cells: int) -> Mesh:
     directions = cube.points[vertices]
     centre, half_sides = mask_frame(mask)
     rim = locate_rays(directions, triangles, (_surface_corners(mask) - centre) / half_sides)
-    radii = _wrap(*rim, ring_mean(triangles, len(vertices)))
+    radii = _wrap(*rim, ring_mean(triangles, len(vertices)), np.linalg.norm(directions, axis=1))
     for voxels in np.array_split(np.argwhere(mask), mask.size // 2**20 + 1):
         scaled = (voxels - centre) / half_sides
         scaled = scaled[np.maximum.reduce(list(np.abs(scaled.T))) > radii.min()]
@@ -100,13 +101,18 @@ def mesh_mask(mask: Flags, cells: int) -> Mesh:
     levels = np.abs(cube.points).max(axis=1)
     corners, weights = locate_rays(directions, triangles, cube.points)
     volumes = signed_volumes(cube.points, cube.tets)
+    rings = incidence(cube.tets, len(levels))
+    free = np.ones(len(levels), bool)
+    free[vertices] = False
     for slope in _SLOPES:
         log_radii = _limit_slope(np.log(radii), triangles, slope * 2 / cells)
         # The surface's relief fades towards the centre, slowly enough that each ray stays in order.
         core = min(log_radii.mean(), log_radii.min() + 0.6)
         scales = np.exp((weights * log_radii[corners]).sum(axis=1) + (1 - levels) * core)
         points = cube.points * scales[:, None]
-        if np.all(signed_volumes(points, cube.tets) > _THINNEST * volumes * scales[cube.tets].min(axis=1) ** 3):
+        due = volumes * scales[cube.tets[:, 0]] ** 3
+        repair_folds(points, cube.tets, due, rings, free, 20)
+        if np.all(signed_volumes(points, cube.tets) > _THINNEST * due):
             break
     return Mesh(centre + points * half_sides, cube.tets, cube.triangles)
 
@@ -119,13 +125,21 @@ def _surface_corners(mask: Flags) -> Floats:
     return np.argwhere(some & ~every) - 0.5
 
 
-def _wrap(corners: Indices, weights: Floats, smooth: sparse.csr_array) -> Floats:
-    """Radii of a tight, smooth surface around the points that `locate_rays` placed on the lattice's boundary."""
+def _wrap(corners: Indices, weights: Floats, smooth: sparse.csr_array, lengths: Floats) -> Floats:
+    """Radii of a tight, smooth surface around the points that `locate_rays` placed on the lattice's boundary.
+
+    A radius is the factor by which a boundary vertex, `lengths` from the lattice's centre, is moved outward.
+    """
     levels = weights.sum(axis=1)
-    radii = np.full(smooth.shape[0], 0.3 * np.median(levels))
-    np.maximum.at(radii, corners[np.arange(len(corners)), weights.argmax(axis=1)], levels)
+    nearest = corners[np.arange(len(corners)), weights.argmax(axis=1)]
+    radii, innermost = np.zeros(len(lengths)), np.full(len(lengths), np.inf)
+    np.maximum.at(radii, nearest, levels)
+    np.minimum.at(innermost, nearest, levels)
+    least = np.maximum(np.nan_to_num(innermost, posinf=0), 0.3 * np.median(levels))
     for _ in range(8):
-        radii = _push_out(smooth @ radii, corners, weights, 1.0)
+        # Averaging radii keeps a box's faces flat, and averaging distances keeps a ball free of ridges.
+        averaged = np.minimum(smooth @ radii, smooth @ (radii * lengths) / lengths)
+        radii = _push_out(np.maximum(averaged, least), corners, weights, 1.0)
     return _push_out(radii, corners, weights, 0.0)
 
 

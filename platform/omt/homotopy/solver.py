@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.errors import MapError
+from omtseg.errors import InputError, MapError
 from omtseg.omt.homotopy.boundary import map_to_cube_surface
 from omtseg.omt.homotopy.interior import map_interior
 from omtseg.omt.homotopy.locate import invert_on_grid
@@ -18,7 +18,8 @@ _MIN_CELLS, _MAX_CELLS = 8, 80
 _EMPTY_DENSITY = 0.15
 _MAX_EMPTY_MASS = 0.2
 _MAX_FOLDED_MASS = 0.005
-_MAX_DISTORTION = 0.5
+# At this distortion half of the mass is in the wrong place.
+_MAX_DISTORTION = 1.0
 _OTHER_SOLVER = "omt.solver=entropic, which needs no mesh"
 
 
@@ -105,6 +106,12 @@ def map_mesh(
     voxels. And the surface is scaled to equal variance along the three axes before Algorithm 1: otherwise a box's
     long faces wrap around the cube's edges, though its transport map is linear.
     """
+    if not isinstance(partitions, int | np.integer) or partitions < 1:
+        raise InputError(f"partitions must be a whole number of 1 or more, but is {partitions}.")
+    if mesh_mm is not None and not 0 < mesh_mm < np.inf:
+        raise InputError(f"mesh_mm must be a positive length, but is {mesh_mm}.")
+    if refine is not None and refine.shape != density.shape:
+        raise InputError(f"refine must have the density's shape {density.shape}, but has {refine.shape}.")
     spacing = np.array(spacing_mm, np.float64)
     support = density > 0
     cells = _count_cells(np.count_nonzero(support) * spacing.prod(), mesh_mm)

@@ -32,7 +32,7 @@ def hd95(a: NDArray[np.bool_], b: NDArray[np.bool_], spacing_mm: Sequence[float]
 def _directed(
     source: NDArray[np.uint8], target: NDArray[np.uint8], spacing_mm: tuple[float, ...], areas: NDArray[np.float64]
 ) -> float:
-    squared_mm2, codes = _squared_distances(source, target, np.array(spacing_mm), np.count_nonzero(source))
+    squared_mm2, codes = _squared_distances(source, target, np.array(spacing_mm), int(np.count_nonzero(source)))
     order = np.argsort(squared_mm2)
     covered = np.cumsum(areas[codes[order]])
     return float(np.sqrt(np.float64(squared_mm2[order[np.searchsorted(covered, 0.95 * covered[-1])]])))

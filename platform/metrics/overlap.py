@@ -58,7 +58,7 @@ def bounding_box(mask: NDArray[Any], margin: int = 0) -> Box:
     rows = np.flatnonzero(mask.any(axis=(1, 2)))
     if not rows.size:
         return (slice(0, 0),) * 3
-    shadow = mask[rows[0] : rows[-1] + 1].any(axis=0)
+    shadow = np.asarray(mask[rows[0] : rows[-1] + 1].any(axis=0))
     occupied = (rows, np.flatnonzero(shadow.any(axis=1)), np.flatnonzero(shadow.any(axis=0)))
     return tuple(
         slice(max(int(indices[0]) - margin, 0), min(int(indices[-1]) + 1 + margin, length))

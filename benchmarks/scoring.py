@@ -1,0 +1,97 @@
+"""CPU seconds to score a case, draw it, and report on a thousand: python -m benchmarks.scoring DATA
+
+DATA holds pairs/predicted, pairs/truth and pairs/expected.csv. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import dataclasses
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from omtseg.data import storage
+from omtseg.data.masks import Mask, find_masks, read_mask
+from omtseg.data.phantoms import make_phantom
+from omtseg.data.tables import read_csv, write_csv
+from omtseg.infer.scoring import CaseScores, score_case
+from omtseg.metrics.rules import RULES, rule_for_case
+from omtseg.report import figure_path, write_report
+from omtseg.report.figures import case_figure
+
+TARGET_SECONDS = 0.6
+TOLERANCE = 1e-3
+
+
+def cpu_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """The median of a few runs."""
+    seconds = []
+    for _ in range(repeats):
+        began = time.process_time()
+        work()
+        seconds.append(time.process_time() - began)
+    return float(np.median(seconds))
+
+
+def real_pairs(folder: str) -> tuple[bool, CaseScores, Mask]:
+    """Time each pair and check it against the organisers' scores. Also returns one case for the other measurements."""
+    predictions, references = (find_masks(storage.join(folder, name), "brats2023") for name in ("predicted", "truth"))
+    expected = read_csv(storage.join(folder, "expected.csv"))
+
+    def read_and_score(case: str) -> tuple[CaseScores, Mask]:
+        predicted, truth = (read_mask(files[case].path, files[case].scheme) for files in (predictions, references))
+        return score_case(case, predicted, truth, rule_for_case(case)), truth
+
+    met = True
+    for case in references:
+        scores, truth = read_and_score(case)
+        rows = [row for row in expected if row["case"] == case]
+        error = max(abs(scores.regions[row["region"]][key] - float(row[key])) for row in rows for key in list(row)[3:])
+        seconds = cpu_seconds(partial(read_and_score, case))
+        met &= seconds <= TARGET_SECONDS and error <= TOLERANCE
+        print(f"{case:22} {seconds:.3f} s to read and score, largest difference {error:.1e}")
+    return met, scores, truth
+
+
+def noisy_predictions(truth: Mask) -> None:
+    """Time the predictions of a bad model: the reference with specks all over the grid."""
+    random = np.random.default_rng(0)
+    for specks in (5_000, 500_000):
+        depth = truth.depth.copy()
+        depth.flat[random.integers(depth.size, size=specks)] = 3
+        work = partial(score_case, "noisy", dataclasses.replace(truth, depth=depth), truth, RULES["GLI"])
+        print(f"{specks:7,} false specks   {cpu_seconds(work, 1):.3f} s on {'×'.join(map(str, depth.shape))}")
+
+
+def pictures_and_report(scores: CaseScores, cases: int = 1000) -> None:
+    """Time one phantom's figure, and the page for many copies of it."""
+    phantom = make_phantom(0, shape=(144, 176, 144), spacing_mm=(1.0, 1.0, 1.0))
+    scan, depth = np.ascontiguousarray(phantom.image[0]), np.ascontiguousarray(phantom.depth)
+    middle = np.s_[8:136, 24:152, 8:136]
+    draw = partial(case_figure, scan, (1, 1, 1), depth, None, scan[middle].copy(), depth[middle].copy())
+    print(f"one figure             {cpu_seconds(draw, 9) * 1000:.1f} ms")
+    figure = draw()
+    with tempfile.TemporaryDirectory() as folder:
+        names = [f"case-{index:04}" for index in range(cases)]
+        write_csv(storage.join(folder, "scores.csv"), [row | {"case": name} for name in names for row in scores.rows()])
+        for name in names:
+            storage.write_bytes(figure_path(folder, name), figure)
+        seconds = cpu_seconds(partial(write_report, folder))
+        print(f"report of {cases} cases   {seconds:.2f} s, {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    met, scores, truth = real_pairs(storage.join(parser.parse_args().data, "pairs"))
+    noisy_predictions(truth)
+    pictures_and_report(scores)
+    print(f"targets of {TARGET_SECONDS} s a case and {TOLERANCE} of difference:", "met" if met else "MISSED")
+    return int(not met)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

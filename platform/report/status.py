@@ -1,0 +1,81 @@
+"""What a job did and how it ended, saved as status.json."""
+
+import contextlib
+import json
+import logging
+import platform
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from omtseg.data import storage
+from omtseg.errors import OmtsegError
+from omtseg.report.page import write_report
+from omtseg.report.saved import STATUS_FORMAT
+
+_PACKAGES = ("omtseg", "torch", "ray", "monai", "numpy", "scipy", "numba", "nibabel")
+
+
+@dataclass
+class Status:
+    """A job appends to `notes` and to `failures`, whose items are {"case": ..., "message": ...}.
+
+    It may also set `settings` once it has resolved them. `outcome` is running, finished, failed or interrupted.
+    """
+
+    command: str
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    start: str
+    seconds: float = 0.0
+    outcome: str = "running"
+    error: str = ""
+    notes: list[str] = field(default_factory=list)
+    failures: list[dict[str, str]] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def recording(folder: str, command: str, settings: Mapping[str, Any] | None = None) -> Iterator[Status]:
+    """Write FOLDER/status.json on entry, and it and FOLDER/report.html on exit, however the job ends.
+
+    The first write finds an unwritable folder before any work is done, and tells of a job that was killed outright.
+    """
+    status = Status(command, dict(settings or {}), _versions(), datetime.now(UTC).isoformat(timespec="seconds"))
+    began = time.monotonic()
+    _save(folder, status)
+    try:
+        yield status
+        status.outcome = "finished"
+    except Exception as error:
+        status.outcome = "failed"
+        status.error = str(error) if isinstance(error, OmtsegError) else traceback.format_exc()
+        raise
+    except BaseException:
+        status.outcome = "interrupted"
+        raise
+    finally:
+        status.seconds = round(time.monotonic() - began, 2)
+        try:
+            _save(folder, status)
+            write_report(folder)
+        except Exception as error:  # The job's own result or exception matters more than its report.
+            logging.getLogger(__name__).warning(
+                "The report in %s could not be written: %s. `omtseg report` tries again.", folder, error
+            )
+
+
+def _save(folder: str, status: Status) -> None:
+    text = json.dumps({"format": STATUS_FORMAT, **asdict(status)}, indent=2, default=str)
+    storage.write_bytes(storage.join(folder, "status.json"), text.encode())
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,7 +1,8 @@
 """Read one case: its scans in RAS order, cropped to the brain, and on request its labels."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,6 @@ from omtseg.errors import InputError
 __all__ = ["MODALITIES", "Case", "add_labels", "read_case"]
 
 MARGIN_VOXELS = 2
-_SKULL_REMEDY = "The scans need registration to one grid and skull stripping first (see docs/data.md)."
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,23 +49,27 @@ class _Scan:
 
 def read_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, with_labels: bool = False) -> Case:
     """Raises InputError for every fault that this case shows. The label file is opened only `with_labels`."""
-    try:
+    with _naming(files):
         case = _assemble(files, _read_scans(files, modalities))
+    return add_labels(case, files) if with_labels else case
+
+
+def add_labels(case: Case, files: CaseFiles) -> Case:
+    """The case with its labels, checked against its grid and its anatomy."""
+    with _naming(files):
+        return _labelled(case, files)
+
+
+@contextmanager
+def _naming(files: CaseFiles) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise type(error)(f"{files.name}: {error}") from None
     except MemoryError:
         raise InputError(
             f"{files.name}: {files.scan_paths[0]} is too large for this machine's memory. Resample it to about 1 mm."
         ) from None
-    return add_labels(case, files) if with_labels else case
-
-
-def add_labels(case: Case, files: CaseFiles) -> Case:
-    """The case with its labels, checked against its grid and its anatomy."""
-    try:
-        return _labelled(case, files)
-    except InputError as error:
-        raise type(error)(f"{files.name}: {error}") from None
 
 
 def _read_scans(files: CaseFiles, modalities: Sequence[str]) -> dict[str, _Scan]:
@@ -153,7 +157,9 @@ def _common_grid(scans: dict[str, _Scan]) -> Grid:
         anatomy.has_skull(scan.stored[None], scan.stored != scan.background, scan.grid.spacing_mm)
         for scan in scans.values()
     ):
-        raise InputError(f"the skull is still on, and the sequences are on different grids: {grids}. {_SKULL_REMEDY}")
+        raise InputError(
+            f"the skull is still on, and the sequences are on different grids: {grids}. {anatomy.SKULL_REMEDY}"
+        )
     raise InputError(
         f"the sequences are on different grids{apart}: {grids}. "
         "Co-registration is missing: register and resample them to one grid first (see docs/data.md)."
@@ -194,8 +200,10 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
     depth = whole[case.frame.box].copy()
     region_voxels = count_regions(tumour)
     if scheme and not files.trust:
-        contrasts = dict(zip(case.modalities, case.image, strict=True))
-        anatomy.check_labels(depth, region_voxels[0], contrasts, case.brain, case.spacing_mm, scheme, file.path)
+        anatomy.check_label_place(depth, case.brain, region_voxels[0], file.path)
+        anatomy.check_nesting(tumour, case.spacing_mm, scheme, file.path)
+        image = dict(zip(case.modalities, case.image, strict=True))
+        anatomy.check_enhancement(depth, image, case.brain, case.spacing_mm, scheme, file.path)
     return replace(case, depth=depth, region_voxels=region_voxels, scheme=scheme)
 
 

@@ -1,7 +1,7 @@
 """Find the cases or the masks of a data set, reading no voxels."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -90,6 +90,8 @@ class _Folder:
         self._descriptions = {
             storage.parent(path): path for path in paths if storage.name(path).lower() == description.FILE_NAME
         }
+        # Our own masks bear their cases' exact names, whatever words those hold.
+        self._prediction_folders = {storage.parent(path) for path in paths if storage.name(path) == "cases.csv"}
         # DATA may be imagesTs/, or one file in it, with the description one level up.
         if storage.name(self.root).lower().startswith(("images", "labels")):
             beside = storage.join(storage.parent(self.root), description.FILE_NAME)
@@ -100,28 +102,26 @@ class _Folder:
     def cases(self) -> list[tuple[str, Group]]:
         """The groups that are meant as cases, with their names. Files derived from a case are left out."""
         evident = [group for group in self.groups if _is_evident(group)]
-        ids = {names.folded(group.case) for group in evident}
-        known = ids | {names.folded(name) for name, _ in _named(evident)}
-        own_folders = [group.folders for group in evident if group.named]
-        single = {folders for folders, count in Counter(own_folders).items() if count == 1}
+        known = {names.folded(text) for name, group in _named(evident) for text in (name, group.case)}
+        sequenced = [group for group in evident if group.named]
+        stems = {names.folded(group.case) for group in sequenced}
+        cases_in = Counter(group.folders for group in sequenced)
 
         def derived(group: Group) -> bool:
             case = names.folded(group.case)
-            prefixes = {case[:end] for end, letter in enumerate(case + "_") if letter in "-_. "}
-            return bool(prefixes & known) or (group.has_scans and group.folders in single)
+            prefixes = {case[:end] for end, letter in enumerate(case) if letter in "-_. "}
+            return case in known or bool(prefixes & stems) or (group.has_scans and cases_in[group.folders] == 1)
 
         return _named(evident + [group for group in self.groups if not _is_evident(group) and not derived(group)])
 
     def lone_masks(self) -> list[tuple[str, Group, list[str]]]:
         """With no scans around, each file is a mask, named after its case."""
-        groups = []
+        masks: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
         for group in self.groups:
-            if group.labels:
-                groups.append(group)
-                continue
-            for paths in group.files.values():
-                stem = names.nifti_stem(storage.name(paths[0])) or ""
-                groups.append(Group(group.folders, stem, {names.LABEL: paths}))
+            for path in (path for paths in group.files.values() for path in paths):
+                by_case = path in group.labels and storage.parent(path) not in self._prediction_folders
+                masks[group.folders, group.case if by_case else names.nifti_stem(storage.name(path)) or ""].append(path)
+        groups = [Group(folders, case, {names.LABEL: paths}) for (folders, case), paths in masks.items()]
         return [(name, group, group.labels) for name, group in _named(groups)]
 
     def scheme(self, group: Group, label: str) -> str | None:

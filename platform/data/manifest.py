@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omtseg.data import names, storage
 from omtseg.data.files import MODALITIES, CaseFiles, Found, Problem
@@ -34,9 +34,9 @@ _NOTHING = {"-", "na", "n/a", "#n/a", "nan", "none", "null"}
 @dataclass(frozen=True)
 class _Row:
     line: int
-    name: str
     cells: dict[str, str]  # without the empty ones; files are absolute
-    fault: str | None
+    fault: str | None = None
+    name: str = ""
 
 
 def is_manifest(path: str) -> bool:
@@ -106,51 +106,51 @@ def _scheme(row: _Row) -> str | None:
 
 def _read_rows(path: str) -> list[_Row]:
     columns, records = _read_table(path)
-    parsed = []
-    for line, record in records:
-        cells = {
-            column: cell
-            for column, cell in zip(columns, record, strict=False)
-            if column and cell and (column == "case" or cell.lower() not in _NOTHING)
-        }
-        files = [column for column in _FILE_COLUMNS if column in cells]
-        remark = not files and ((sum(map(bool, record)) <= 1 and "case" not in cells) or " " in record[0])
-        if not any(record) or remark or _columns(record) == columns:
-            continue
-        fault = None
-        if any(record[len(columns) :]):
-            fault = "the row has more cells than the header. Put quotes around cells that hold the separator."
-        try:
-            cells.update({column: _resolve(path, cells[column]) for column in files})
-            if "scheme" in cells:
-                check_scheme(cells["scheme"].lower())
-        except InputError as error:
-            fault = str(error)
-        parsed.append((line, cells, fault))
-    if not parsed:
+    rows = [
+        _parse_row(path, line, columns, record)
+        for line, record in records
+        if not _is_remark(record) and _columns(record) != columns
+    ]
+    if not rows:
         raise InputError(f"{path} lists no cases. Add one row for each case below the header.")
-
-    ids = [_case_id(line, cells) for line, cells, _ in parsed]
+    ids = [_case_id(row) for row in rows]
     repeats = Counter(ids)
-    unique = names.unique_names(
-        [
-            ((*folders, f"line{line}") if repeats[folders, case] > 1 else folders, case)
-            for (folders, case), (line, *_) in zip(ids, parsed, strict=True)
-        ]
-    )
-    rows = []
-    for name, identity, (line, cells, fault) in zip(unique, ids, parsed, strict=True):
-        if repeats[identity] > 1:
-            fault = f"the case '{identity[1]}' is listed {repeats[identity]} times. Give each row its own name in the column 'case'."
-        rows.append(_Row(line, name, cells, fault))
-    return sorted(rows, key=lambda row: row.name)
+    for at, (row, (folders, case)) in enumerate(zip(rows, ids, strict=True)):
+        if repeats[folders, case] > 1:
+            rows[at] = replace(row, fault=f"'{case}' is listed more than once. Give each row its own 'case' name.")
+            ids[at] = ((*folders, f"line{row.line}"), case)
+    named = [replace(row, name=name) for row, name in zip(rows, names.unique_names(ids), strict=True)]
+    return sorted(named, key=lambda row: row.name)
 
 
-def _case_id(line: int, cells: dict[str, str]) -> tuple[tuple[str, ...], str]:
+def _is_remark(record: list[str]) -> bool:
+    """An empty row, a comment, or a sentence below the table."""
+    return not any(record[1:]) and (not any(record) or record[0].startswith("#") or record[0].count(" ") > 1)
+
+
+def _parse_row(path: str, line: int, columns: list[str | None], record: list[str]) -> _Row:
+    cells = {
+        column: cell
+        for column, cell in zip(columns, record, strict=False)
+        if column and cell and (column == "case" or cell.lower() not in _NOTHING)
+    }
+    try:
+        if any(record[len(columns) :]):
+            raise InputError("the row has more cells than the header. Put quotes around cells that hold a separator.")
+        if "scheme" in cells:
+            check_scheme(cells["scheme"].lower())
+        files = {column: _resolve(path, cells[column]) for column in _FILE_COLUMNS if column in cells}
+    except InputError as error:
+        return _Row(line, cells, str(error))
+    return _Row(line, cells | files)
+
+
+def _case_id(row: _Row) -> tuple[tuple[str, ...], str]:
     """The case column; or else the id in the first file's name, or its folder."""
+    cells = row.cells
     if "case" in cells:
         return (), cells["case"]
-    path = next((cells[column] for column in _FILE_COLUMNS if column in cells), f"line{line}")
+    path = next((cells[column] for column in _FILE_COLUMNS if column in cells), f"line{row.line}")
     folders = tuple(path.split("/")[-3:-1])
     stem = names.nifti_stem(storage.name(path)) or storage.name(path)
     return folders, names.parse_stem(stem).case or storage.name(storage.parent(path))

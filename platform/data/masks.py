@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data import nifti
+from omtseg.data import anatomy, nifti
 from omtseg.data.discovery import MaskFile, find_masks
 from omtseg.data.frame import Box, Grid, occupied_box
 from omtseg.data.labels import SCHEMES, to_depth
@@ -25,7 +25,10 @@ class Mask:
 
 
 def read_mask(path: str, scheme: str | None = None, *, trust: bool = False) -> Mask:
-    """Read a label map. The scheme in one of our own masks' notes overrides `scheme`."""
+    """Read a label map. The scheme in one of our own masks' notes overrides `scheme`.
+
+    Other masks are refused when their labels seem permuted, unless `trust` is set.
+    """
     file = nifti.read(path)
     if file.stored.shape[3] != 1:
         raise InputError(f"{path} holds {file.stored.shape[3]} volumes, so it is not a mask. Supply a 3D label map.")
@@ -33,8 +36,11 @@ def read_mask(path: str, scheme: str | None = None, *, trust: bool = False) -> M
     box, values = label_values(file, grid)
     scheme = stated_scheme(file, values, scheme)
     depth = np.zeros(grid.shape, np.uint8)
-    depth[box] = to_depth(values, scheme, path)
-    return Mask(depth, grid.spacing_mm, grid.affine, scheme, file.note()[0])
+    depth[box] = tumour = to_depth(values, scheme, path)
+    note = file.note()[0]
+    if scheme and note is None and not trust:
+        anatomy.check_nesting(tumour, grid.spacing_mm, scheme, path)
+    return Mask(depth, grid.spacing_mm, grid.affine, scheme, note)
 
 
 def read_note(path: str) -> tuple[dict[str, Any] | None, bool]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from omtseg.data import description, nifti, storage
 from omtseg.data.files import MODALITIES
@@ -53,8 +54,9 @@ def make_phantom(
     depth = np.zeros(tuple(shape), np.uint8)
     if tumour:
         depth = _grow_tumour(_Space(shape, space.steps, np.random.default_rng([seed, 1])), image, inward, enhancing)
+    texture = 0.02 * space.noise(12)
     for channel in image:
-        channel *= 1 + 0.04 * space.noise(1.5)  # the coil's bias field
+        channel *= 1 + 0.04 * space.noise(1.5) + texture  # the first is the coil's bias field
         channel += 0.018 * rng.standard_normal(channel.shape, np.float32)
         channel[...] = np.rint(np.maximum(channel * rng.uniform(600, 1400), 1)) * brain
     affine = np.diag([*spacing_mm, 1.0])
@@ -113,6 +115,12 @@ class _Space:
         xy = (x[:, None] * y * phases).astype(np.complex64).view(np.float32)
         return np.asarray(xy @ z.conj().astype(np.complex64).view(np.float32).T)
 
+    def magnified(self, field: Field, factor: Field) -> Field:
+        """`field` at each position times `factor`."""
+        positions = zip((self.x, self.y, self.z), self.steps.tolist(), field.shape, strict=True)
+        indices = [at * factor / step + (size - 1) / 2 for at, step, size in positions]
+        return np.asarray(ndimage.map_coordinates(field, indices, order=1, mode="nearest"))
+
     def ellipsoid(self, centre: Sequence[Any], radii: Sequence[float], mirrored: bool = False) -> Field:
         """0 at the centre and 1 on the surface. If `mirrored`, there is one in each hemisphere."""
         position = (np.abs(self.x) if mirrored else self.x, self.y, self.z)
@@ -133,31 +141,29 @@ def _healthy_brain(space: _Space) -> tuple[Field, Field]:
     """The four sequences, and each voxel's distance inwards from the brain's surface."""
     x, y, z = space.x, space.y, space.z
     narrowed = np.abs(x) * (1 + 0.10 * y)  # the forehead is narrower than the back
-    cerebrum = 1 - (
-        narrowed**2.3
-        + np.abs(y) ** 2.3
-        + np.abs((z - 0.1) / np.where(z > 0.1, 0.9, 0.68 - 0.16 * y).astype(np.float32)) ** 2.3
-    ) ** (1 / 2.3)
+    flattened = np.abs(z - 0.1) / np.where(z > 0.1, np.float32(0.9), 0.7 - 0.14 * y)  # and the base is flat
+    cerebrum = 1 - (narrowed**2.2 + np.abs(y) ** 2.2 + flattened**2.2) ** (1 / 2.2)
     cerebellum = 0.4 * (1 - space.ellipsoid((0, -0.48, -0.62), (0.66, 0.38, 0.34)))
     stem = 0.2 * (1 - space.ellipsoid((0, -0.12, -0.58), (0.19, 0.17, 0.42)))
     inward = np.maximum(np.maximum(cerebrum, cerebellum), stem) + 0.008 * space.noise(5)
     image = np.empty((len(MODALITIES), *inward.shape), np.float32)
     image[:] = np.reshape(_WHITE, (-1, 1, 1, 1))
 
-    # Sulci follow the zero set of a random field, and fade with depth. The fissure parts the hemispheres.
-    to_sulcus = np.abs(space.noise(15)) / 13 + 0.5 * np.maximum(inward - 0.22 - 0.04 * space.noise(6), 0)
+    # Sulci follow the zero set of a random field that changes little with depth. The fissure parts the hemispheres.
+    folds = space.magnified(space.noise(20), 1 / (1 - 0.45 * np.clip(inward, 0, 0.6)))
+    to_sulcus = np.abs(folds) / 17 + 0.4 * np.maximum(inward - 0.22 - 0.05 * space.noise(9), 0)
     bridge = np.maximum(1 - space.ellipsoid((0, 0, -0.12), (0.5, 0.5, 0.52)), 0)
     to_fluid = np.minimum(np.minimum(to_sulcus, np.abs(x) + 0.6 * bridge), inward)
-    _paint(image, _GREY, space.inside(0.042 - to_fluid))
+    _paint(image, _GREY, space.inside(0.05 - to_fluid, 0.015))
     for centre, radii in (((0.15, -0.12, -0.02), (0.11, 0.16, 0.12)), ((0.35, 0.10, -0.02), (0.08, 0.19, 0.13))):
         _paint(image, _GREY, 0.7 * space.inside(0.11 * (1 - space.ellipsoid(centre, radii, mirrored=True)), 0.03))
-    _paint(image, _FLUID, 0.85 * space.inside(space.rng.uniform(0.004, 0.011) - to_fluid))
+    _paint(image, _FLUID, 0.85 * space.inside(space.rng.uniform(0.006, 0.014) - to_fluid, 0.008))
 
     width = space.rng.uniform(0.07, 0.11)
     arch = (0.10 + 0.62 * (y - 0.06) ** 2, -0.04, 0.22 - 0.75 * y**2)
     ventricles = width * (1 - space.ellipsoid(arch, (width, 0.48, 0.13), mirrored=True))
     _paint(image, _FLUID, space.inside(ventricles))
-    vessels = space.inside(0.022 - np.hypot(to_fluid, np.abs(space.noise(6)) / 5))
+    vessels = space.inside(0.02 - np.hypot(to_fluid, np.abs(space.noise(6)) / 5))
     _paint(image, _VESSEL, vessels)
     return image, inward
 
@@ -165,12 +171,14 @@ def _healthy_brain(space: _Space) -> tuple[Field, Field]:
 def _grow_tumour(space: _Space, image: Field, inward: Field, enhancing: bool) -> NDArray[np.uint8]:
     """Paint a core within oedema into one hemisphere, and return its depth."""
     rng = space.rng
-    centre = np.array([rng.choice([-1, 1]) * rng.uniform(0.3, 0.48), rng.uniform(-0.45, 0.42), rng.uniform(-0.1, 0.36)])
+    centre = np.array([rng.choice([-1, 1]) * rng.uniform(0.3, 0.48), rng.uniform(-0.45, 0.42), rng.uniform(0.0, 0.4)])
     size = rng.uniform(0.2, 0.31)
     radii = size * rng.uniform(0.85, 1.15, 3) * [1, 0.85, 1]
-    core = size * (1 - space.ellipsoid(centre.tolist(), radii.tolist()) + 0.09 * space.noise(10))
+    core = size * (
+        1 - space.ellipsoid(centre.tolist(), radii.tolist()) + 0.11 * space.noise(9) + 0.04 * space.noise(24)
+    )
     core = np.minimum(core, inward - 0.07)
-    spread = rng.uniform(0.09, 0.17) * np.clip(1 + 0.3 * space.noise(6) + 0.16 * space.noise(17), 0.3, 2)
+    spread = rng.uniform(0.11, 0.19) * np.clip(1 + 0.35 * space.noise(6) + 0.22 * space.noise(19), 0.35, 2)
     whole = np.minimum(core + spread, inward - 0.025)
     texture = 1 + 0.05 * space.noise(24)
 
@@ -182,7 +190,7 @@ def _grow_tumour(space: _Space, image: Field, inward: Field, enhancing: bool) ->
     depth[core > 0] = 3 if enhancing else 2
     paint(_ENHANCING if enhancing else _SOLID_CORE, space.inside(core))
     if enhancing:
-        necrosis = core - size * rng.uniform(0.3, 0.45) * np.clip(1 + 0.25 * space.noise(15), 0.5, 1.6)
+        necrosis = core - size * rng.uniform(0.28, 0.42) * np.clip(1 + 0.25 * space.noise(20), 0.6, 1.4)
         paint(_NECROSIS, space.inside(necrosis))
         depth[necrosis > 0] = 2
     image *= np.where(core > 0, texture, np.float32(1))

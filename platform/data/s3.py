@@ -15,7 +15,7 @@ import aiohttp
 import s3fs
 from botocore import exceptions
 
-from omtseg.data.storage import StorageError
+from omtseg.data.storage import OutageError, StorageError
 
 PATIENCE_S = 60.0
 PAGE_SIZE = 1000
@@ -51,10 +51,7 @@ class Store:
 
     def etag(self, path: str) -> str:
         bucket, key = _split(path)
-        try:
-            return str(self._call(path, "head_object", Bucket=bucket, Key=key)["ETag"]).strip('"')
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
+        return str(self._call(path, "head_object", Bucket=bucket, Key=key)["ETag"]).strip('"')
 
     def exists(self, path: str) -> bool:
         # Listings, unlike HEAD requests, tell a missing key from a missing bucket. A key sorts before its extensions.
@@ -116,7 +113,7 @@ def _patiently(path: str, request: Callable[[], _Result], if_empty: _Result | No
     while True:
         try:
             return request()
-        except (OSError, aiohttp.ClientError, exceptions.BotoCoreError, exceptions.ClientError) as error:
+        except (OSError, ValueError, aiohttp.ClientError, exceptions.BotoCoreError, exceptions.ClientError) as error:
             cause = error.__cause__ if isinstance(error.__cause__, exceptions.ClientError) else error
             answer = cause.response if isinstance(cause, exceptions.ClientError) else {}
             code = answer.get("Error", {}).get("Code") or type(cause).__name__
@@ -128,7 +125,7 @@ def _patiently(path: str, request: Callable[[], _Result], if_empty: _Result | No
                 raise _refusal(path, code, status) from None
             deadline = deadline or time.monotonic() + PATIENCE_S
             if time.monotonic() > deadline:
-                raise StorageError(
+                raise OutageError(
                     f"Cannot reach {path}: S3 has been unavailable for {PATIENCE_S:.0f} s ({code}). "
                     "Check the network and AWS_ENDPOINT_URL, then run the command again."
                 ) from None

@@ -1,6 +1,6 @@
 """The one way to files. Paths are strings, local or `s3://bucket/key`, and are never glob patterns.
 
-A file appears whole or not at all. A missing file raises FileNotFoundError, and any other failure a StorageError.
+A file appears whole or not at all. A missing file raises FileNotFoundError, and a refusal a StorageError.
 """
 
 import errno
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from omtseg.errors import InputError
+from omtseg.errors import InputError, OmtsegError
 
 if TYPE_CHECKING:
     from omtseg.data.s3 import Store
@@ -23,7 +23,11 @@ _UNFINISHED = ".omtseg-unfinished"
 
 
 class StorageError(InputError):
-    """The disk or the object store refused a request, or stayed out of reach."""
+    """The disk or the object store refused a request."""
+
+
+class OutageError(OmtsegError):
+    """The object store stayed out of reach. It is no InputError, so that no case is blamed for it."""
 
 
 def is_remote(path: str) -> bool:
@@ -50,6 +54,8 @@ def parent(path: str) -> str:
 def absolute(path: str) -> str:
     """A spelling that means the same in every process. Links are kept, as their names may be the cases' names."""
     if is_remote(path):
+        if "@" in path.removeprefix(_S3).partition("/")[0]:
+            raise StorageError("An s3:// path must not hold credentials. Put them in the AWS variables instead.")
         return _S3 + path.removeprefix(_S3).rstrip("/")
     if "://" in path:
         raise StorageError(f"{path.partition('://')[0]}:// addresses are not supported. Use a local or an s3:// path.")

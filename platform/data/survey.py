@@ -1,0 +1,71 @@
+"""What `omtseg check` learns about each case, and which cases are the same scan."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from omtseg.data.case import Case, add_labels, read_case
+from omtseg.data.files import MODALITIES, CaseFiles
+from omtseg.data.frame import occupied_box
+from omtseg.data.labels import REGIONS
+from omtseg.errors import InputError
+
+
+class CaseSummary(BaseModel):
+    """What could not be read stays None, and `problems` says why."""
+
+    name: str
+    labelled: bool
+    shape: tuple[int, ...] | None = None  # the whole grid, in RAS order
+    spacing_mm: tuple[float, float, float] | None = None
+    brain_ml: float | None = None
+    scheme: str | None = None
+    region_ml: dict[str, float] | None = None  # by WT, TC and ET
+    fingerprint: str | None = None
+    problems: list[str] = []
+
+
+def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, with_labels: bool = True) -> CaseSummary:
+    """Read the case with every check. A fault of the labels leaves the scans' figures in place."""
+    summary = CaseSummary(name=files.name, labelled=files.label is not None, scheme=files.scheme)
+    try:
+        case = read_case(files, modalities)
+        voxel_ml = float(np.prod(case.spacing_mm)) / 1000
+        summary.shape, summary.spacing_mm = case.frame.grid.shape, case.spacing_mm
+        summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml
+        summary.fingerprint = fingerprint(case)
+        if with_labels and summary.labelled:
+            case = add_labels(case, files)
+            summary.scheme = case.scheme
+            summary.region_ml = {
+                region: voxels * voxel_ml for region, voxels in zip(REGIONS, case.region_voxels or (), strict=True)
+            }
+    except InputError as error:
+        summary.problems.append(str(error))
+    return summary
+
+
+def fingerprint(case: Case) -> str:
+    """A one-way hash of which voxels are brighter than their neighbours, in the FLAIR (or else the first of MODALITIES).
+
+    It survives renaming, another axis order, numeric type or compression, cropping and padding of the background,
+    rescaled intensities, and leaving out other sequences. It does not survive resampling or clipping.
+    """
+    scan = case.image[case.modalities.index(min(case.modalities, key=MODALITIES.index))]
+    scan = scan[occupied_box(scan, 0) or ...]
+    one, other = scan[::2, ::2, 1:], scan[::2, ::2, :-1]
+    both = (one != 0) & (other != 0)
+    pattern = np.packbits([both, both & (one > other), both & (one < other)])
+    return hashlib.sha256(repr(scan.shape).encode() + pattern.tobytes()).hexdigest()[:32]
+
+
+def find_duplicates(summaries: Iterable[CaseSummary]) -> list[list[str]]:
+    """The names of each scan that appears more than once."""
+    names = defaultdict(list)
+    for summary in summaries:
+        if summary.fingerprint:
+            names[summary.fingerprint].append(summary.name)
+    return sorted(sorted(group) for group in names.values() if len(group) > 1)

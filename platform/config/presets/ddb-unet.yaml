@@ -2,7 +2,7 @@
 data: { modalities: [flair, t1, t1ce, t2], scaling: zscore }
 view: { name: patches, phases: 1, window: 96, foreground: 0.5, overlap: 0.5 }
 network: { name: ddb, outputs: classes }
-loss: { generalised_dice: 1, cross_entropy: 1, dice: 0 }
+loss: { generalised_dice: 1, cross_entropy: 1 }
 train:
   epochs: 200
   samples_per_case: 2

@@ -2,7 +2,7 @@
 data: { modalities: [flair, t1, t1ce, t2], scaling: zscore }
 view: { name: slices, phases: 1, window: 160, foreground: 1.0 }
 network: { name: dense-2d, outputs: regions }
-loss: { cross_entropy: 1, tversky: 1, dice: 0 }
+loss: { cross_entropy: 1, tversky: 1 }
 loss_options:
   tversky: { alpha: 0.3, beta: 0.7 }
 train:

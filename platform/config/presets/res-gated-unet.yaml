@@ -2,7 +2,7 @@
 data: { modalities: [flair, t1ce, t2], scaling: minmax }
 view: { name: patches, phases: 1, window: 96, foreground: 0.5, overlap: 0.5 }
 network: { name: res-gated, outputs: classes }
-loss: { focal: 1, dice: 0.1, cross_entropy: 0 }
+loss: { focal: 1, dice: 0.1 }
 loss_options:
   focal: { gamma: 2 }
 train:

@@ -1,4 +1,4 @@
-"""A real MinIO on loopback. Import the fixtures that a test module needs: `from tests.s3 import s3_bucket, s3_server`."""
+"""A real MinIO on loopback. A test module imports both fixtures: `from tests.s3 import s3_bucket, s3_server`."""
 
 import http.client
 import os

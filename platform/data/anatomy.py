@@ -4,12 +4,14 @@ Each refuses only on clear evidence, and works on a lattice of about 4 mm, so it
 blind to the scale of intensities. `benchmarks/anatomy.py` measures their false alarms and catch rates.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.data.labels import SCHEMES
 from omtseg.errors import InputError
 
 Samples = Mapping[str, NDArray[Any]]
@@ -21,19 +23,21 @@ _LARGEST_BRAIN_MM3 = 2.3e6
 _LEAST_SAMPLES = 1000
 _LEAST_REGION_MM3 = 400.0
 _LEAST_REGION_VOXELS = 12
-_DEPTH_NAMES = ("background", "oedema", "necrosis", "enhancing tumour")
+_DEPTH_NAMES = ("cavity", "oedema", "non-enhancing core", "enhancing tumour")
 
 
 def check_scans(
     image: NDArray[np.float32], brain: NDArray[np.bool_], spacing_mm: Sequence[float], paths: Mapping[str, str]
 ) -> None:
     """Refuse a skull or misnamed sequences. `paths` gives each channel's modality and file. No label is involved."""
-    if has_skull(image, brain, spacing_mm):
+    lattice = _lattice(spacing_mm)
+    coarse, inside = np.ascontiguousarray(image[:, *lattice]), np.ascontiguousarray(brain[lattice])
+    if has_skull(coarse, inside, [size * span.step for size, span in zip(spacing_mm, lattice, strict=True)]):
         raise InputError(
             f"{next(iter(paths.values()))} shows bone or air around the brain, so the skull is still on. "
             f"{SKULL_REMEDY} {_LAST_REMEDY}"
         )
-    samples = _interior(dict(zip(paths, image, strict=True)), brain, spacing_mm)
+    samples = _interior(dict(zip(paths, coarse, strict=True)), inside)
     if samples and (finding := _misnamed(samples)):
         first, second, evidence = finding
         raise InputError(
@@ -53,8 +57,8 @@ def has_skull(image: NDArray[Any], foreground: NDArray[np.bool_], spacing_mm: Se
         return False
     dark = []
     for channel in image:
-        values = channel[lattice].astype(np.float64)
-        low, high = np.percentile(values[inside], [0.5, 90])
+        values = channel[lattice]
+        low, high = _percentiles(values[inside], 0.5, 90)
         dark.append((values < 0.75 * min(low, 0) + 0.25 * high) | ~inside)
     head = _enclosed(inside)
     cells = np.count_nonzero(head)
@@ -110,37 +114,42 @@ def check_nesting(depth: NDArray[np.uint8], spacing_mm: Sequence[float], scheme:
 
 
 def check_enhancement(
-    depth: NDArray[np.uint8],
+    values: NDArray[np.uint8],
     image: Samples,
     brain: NDArray[np.bool_],
     spacing_mm: Sequence[float],
     scheme: str,
     path: str,
 ) -> None:
-    """Enhancing tumour is the brightest part on T1CE. Refuse labels in which it is clearly not."""
-    present = _sizeable(depth, spacing_mm)
-    if "t1ce" not in image or 3 not in present:
+    """Enhancing tumour is the brightest label on T1CE, and a cavity never is. `values` are as `scheme` stores them."""
+    if "t1ce" not in image:
         return
+    labelled = np.flatnonzero(values != 0)
+    labels = values.ravel()[labelled]
+    present = _sizeable(labels, spacing_mm)
     lattice = _lattice(spacing_mm)
-    tumour = np.flatnonzero(depth != 0)
-    levels = depth.ravel()[tumour]
 
     def medians(volume: NDArray[Any]) -> dict[int, float]:
         """Each label's median, in units of the brain's interquartile range."""
         samples = volume[lattice][brain[lattice]]
-        spread = float(np.ptp(np.percentile(samples, [25, 75]))) if samples.size else 0.0
-        values = volume.ravel()[tumour]
-        return {level: float(np.median(values[levels == level])) / spread if spread else 0.0 for level in present}
+        spread = float(np.ptp(_percentiles(samples, 25, 75))) if samples.size else 0.0
+        inside = volume.ravel()[labelled]
+        return {value: float(np.median(inside[labels == value])) / spread if spread else 0.0 for value in present}
 
     after = medians(image["t1ce"])
-    for level, margin in ((2, 0.3), (1, 0.6)):
-        if level in present and after[level] > after[3] + margin:
-            # Blood is bright on T1CE too, but it was so before the contrast agent.
-            before = medians(image["t1"]) if "t1" in image else dict.fromkeys(present, 0.0)
-            if after[level] - before[level] > after[3] - before[3]:
-                raise _contradiction(
-                    path, scheme, f"its enhancing tumour is darker on T1CE than its {_DEPTH_NAMES[level]}"
-                )
+    # Blood is bright on T1CE too, but it was so before the contrast agent.
+    before = medians(image["t1"]) if "t1" in image else dict.fromkeys(present, 0.0)
+    for bright, dim in itertools.permutations(present, 2):
+        brighter, dimmer = SCHEMES[scheme][bright], SCHEMES[scheme][dim]
+        if dimmer == 3:
+            margin = 0.3 if brighter == 2 else 0.6
+        elif brighter == 0 and dimmer == 1:
+            margin = 0.6
+        else:
+            continue
+        if after[bright] > after[dim] + margin and after[bright] - before[bright] > after[dim] - before[dim]:
+            evidence = f"its {_DEPTH_NAMES[brighter]} is brighter on T1CE than its {_DEPTH_NAMES[dimmer]}"
+            raise _contradiction(path, scheme, evidence)
 
 
 def _contradiction(path: str, scheme: str, evidence: str) -> InputError:
@@ -179,14 +188,14 @@ def _misnamed(samples: Samples) -> tuple[str, str, str] | None:
 
 
 def _bright_alone(one: NDArray[Any], other: NDArray[Any], above: float, below: float) -> float:
-    """Of the voxels over the percentile `above` in one sequence, the share under the percentile `below` in the other."""
-    bright = one > np.percentile(one, above)
-    return float(np.mean(other[bright] < np.percentile(other, below))) if bright.any() else 0.0
+    """Of the voxels over the percentile `above` in `one`, the share under the percentile `below` in `other`."""
+    bright = one > _percentiles(one, above)[0]
+    return float(np.mean(other[bright] < _percentiles(other, below)[0])) if bright.any() else 0.0
 
 
 def _tail(values: NDArray[Any]) -> float:
     """How far the brightest voxels stand out from normal bright tissue."""
-    middle, bright, brightest = np.percentile(values, [60, 85, 99.7]).tolist()
+    middle, bright, brightest = _percentiles(values, 60, 85, 99.7)
     return float((brightest - bright) / (bright - middle)) if bright > middle else float("nan")
 
 
@@ -194,20 +203,24 @@ def _correlation(one: NDArray[Any], other: NDArray[Any]) -> float:
     return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
 
 
-def _interior(image: Samples, brain: NDArray[np.bool_], spacing_mm: Sequence[float]) -> Samples:
+def _interior(image: Samples, brain: NDArray[np.bool_]) -> Samples:
     """Voxels that every sequence covers, away from the surface, where stripping leaves bright fat behind."""
-    lattice = _lattice(spacing_mm)
-    coarse = {modality: channel[lattice] for modality, channel in image.items()}
-    inside = _eroded(brain[lattice]) & np.all([values != 0 for values in coarse.values()], axis=0)
+    inside = _eroded(brain) & np.all([values != 0 for values in image.values()], axis=0)
     if np.count_nonzero(inside) < _LEAST_SAMPLES:
         return {}
-    return {modality: values[inside].astype(np.float64) for modality, values in coarse.items()}
+    return {modality: values[inside] for modality, values in image.items()}
 
 
-def _sizeable(depth: NDArray[np.uint8], spacing_mm: Sequence[float]) -> list[int]:
-    """The depths with enough voxels to judge."""
+def _percentiles(values: NDArray[Any], *percents: float) -> list[float]:
+    """By nearest rank. On samples this small, a vectorised sort is several times quicker than np.percentile."""
+    ordered = np.sort(values)
+    return [float(ordered[round(percent / 100 * (len(ordered) - 1))]) for percent in percents]
+
+
+def _sizeable(labels: NDArray[np.uint8], spacing_mm: Sequence[float]) -> list[int]:
+    """The non-zero labels with enough voxels to judge."""
     least = max(_LEAST_REGION_MM3 / float(np.prod(spacing_mm)), _LEAST_REGION_VOXELS)
-    return [level for level in (1, 2, 3) if np.count_nonzero(depth == level) >= least]
+    return [label for label in range(1, 5) if np.count_nonzero(labels == label) >= least]
 
 
 def _lattice(spacing_mm: Sequence[float]) -> tuple[slice, ...]:
@@ -215,10 +228,11 @@ def _lattice(spacing_mm: Sequence[float]) -> tuple[slice, ...]:
 
 
 def _eroded(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    padded, eroded = np.pad(mask, 1), mask.copy()
+    eroded = mask.copy()
     for axis in range(3):
-        for shifted in (slice(None, -2), slice(2, None)):
-            eroded &= padded[tuple(shifted if other == axis else slice(1, -1) for other in range(3))]
+        source, target = mask.swapaxes(0, axis), eroded.swapaxes(0, axis)
+        target[1:-1] &= source[:-2] & source[2:]
+        target[0] = target[-1] = False
     return eroded
 
 

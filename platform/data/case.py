@@ -36,12 +36,11 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class _Scan:
-    """One sequence, cut to its own foreground so that the rest of the file can be freed. `stored` is in RAS order."""
+    """One sequence, apart from its voxels. `box` is its own foreground with the margin."""
 
     path: str
     grid: Grid
     box: Box
-    stored: NDArray[Any]
     background: Any
     slope: float
     intercept: float
@@ -50,7 +49,11 @@ class _Scan:
 def read_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, with_labels: bool = False) -> Case:
     """Raises InputError for every fault that this case shows. The label file is opened only `with_labels`."""
     with _naming(files):
-        case = _assemble(files, _read_scans(files, modalities))
+        case = _assemble(files, modalities)
+        _check_distinct(case, files)
+        if not files.trust:
+            paths = {modality: files.scans[modality] for modality in modalities}
+            anatomy.check_scans(case.image, case.brain, case.spacing_mm, paths)
     return add_labels(case, files) if with_labels else case
 
 
@@ -72,13 +75,15 @@ def _naming(files: CaseFiles) -> Iterator[None]:
         ) from None
 
 
-def _read_scans(files: CaseFiles, modalities: Sequence[str]) -> dict[str, _Scan]:
+def _read_scans(files: CaseFiles, modalities: Sequence[str]) -> Iterator[tuple[_Scan, NDArray[Any]]]:
+    """One at a time: each file's memory is then reused for the next, which is quicker than asking for more."""
     if missing := [modality for modality in modalities if modality not in files.scans]:
         raise InputError(f"there is no {' or '.join(missing)} scan beside {files.scan_paths[0]}. Add the missing file.")
-    if not files.channels:
-        return {modality: _cut(_read_file(files, files.scans[modality], 1), 0) for modality in modalities}
-    file = _read_file(files, files.scan_paths[0], len(files.channels))
-    return {modality: _cut(file, files.channels.index(modality)) for modality in modalities}
+    if files.channels:
+        file = _read_file(files, files.scan_paths[0], len(files.channels))
+        yield from (_cut(file, files.channels.index(modality)) for modality in modalities)
+    else:
+        yield from (_cut(_read_file(files, files.scans[modality], 1), 0) for modality in modalities)
 
 
 def _read_file(files: CaseFiles, path: str, volumes: int) -> nifti.Nifti:
@@ -95,7 +100,8 @@ def _read_file(files: CaseFiles, path: str, volumes: int) -> nifti.Nifti:
     return file
 
 
-def _cut(file: nifti.Nifti, volume: int) -> _Scan:
+def _cut(file: nifti.Nifti, volume: int) -> tuple[_Scan, NDArray[Any]]:
+    """A sequence, and the stored values in its box in RAS order."""
     grid = Grid.of(file)
     stored = grid.to_ras(file.stored[..., volume])
     # The commonest corner value: zero as published, and some other constant after normalisation.
@@ -104,63 +110,71 @@ def _cut(file: nifti.Nifti, volume: int) -> _Scan:
     box = occupied_box(stored, background)
     if box is None:
         raise InputError(f"{file.path} is blank: every voxel of a sequence has one value. Export the scan again.")
-    inside = stored[box].copy(order="K")
-    if inside.dtype.kind == "f" and not np.isfinite([inside.min(), inside.max()]).all():
+    box = tuple(
+        slice(max(span.start - MARGIN_VOXELS, 0), min(span.stop + MARGIN_VOXELS, size))
+        for span, size in zip(box, grid.shape, strict=True)
+    )
+    inside = np.empty(stored[box].shape, stored.dtype.newbyteorder("="))
+    copy_volume(stored[box], inside)
+    if inside.dtype.kind == "f" and not np.isfinite(inside).all():
         raise InputError(
             f"{file.path} holds {np.count_nonzero(~np.isfinite(inside)):,} NaN or infinite voxels. "
             "Export it again, or set them to the background value."
         )
-    return _Scan(file.path, grid, box, inside, background, file.slope, file.intercept)
+    return _Scan(file.path, grid, box, background, file.slope, file.intercept), inside
 
 
-def _assemble(files: CaseFiles, scans: dict[str, _Scan]) -> Case:
-    grid = _common_grid(scans)
-    box = tuple(
-        slice(
-            max(min(scan.box[axis].start for scan in scans.values()) - MARGIN_VOXELS, 0),
-            min(max(scan.box[axis].stop for scan in scans.values()) + MARGIN_VOXELS, size),
-        )
-        for axis, size in enumerate(grid.shape)
-    )
-    image = np.zeros((len(scans), *(span.stop - span.start for span in box)), np.float32)
-    brain = np.zeros(image.shape[1:], bool)
-    for channel, scan in zip(image, scans.values(), strict=True):
-        if scan.background:
-            channel.fill(scan.background)
+def _assemble(files: CaseFiles, modalities: Sequence[str]) -> Case:
+    scans: list[_Scan] = []
+    for scan, stored in _read_scans(files, modalities):
+        if not scans:
+            grid, box = scan.grid, scan.box
+            image, brain = np.zeros((len(modalities), *stored.shape), np.float32), np.zeros(stored.shape, bool)
+        elif not grid.matches(scan.grid):
+            raise _different_grids(files, modalities)
+        growth = [
+            (max(old.start - new.start, 0), max(new.stop - old.stop, 0)) for old, new in zip(box, scan.box, strict=True)
+        ]
+        if np.any(growth):
+            image, brain = np.pad(image, [(0, 0), *growth]), np.pad(brain, growth)
+            box = tuple(slice(old.start - low, old.stop + high) for old, (low, high) in zip(box, growth, strict=True))
+        within = _relative(scan.box, box)
+        brain[within] |= stored != scan.background
+        with _in_range(scan.path):
+            image[len(scans)][within] = stored
+        scans.append(scan)
+        del stored
+    for channel, scan in zip(image, scans, strict=True):
+        if (scan.background, scan.slope, scan.intercept) != (0, 1, 0):
+            with _in_range(scan.path):
+                values = np.full_like(channel, scan.background)
+                values[_relative(scan.box, box)] = channel[_relative(scan.box, box)]
+                channel[...] = np.where(brain, values * scan.slope + scan.intercept, 0)
+    return Case(files.name, tuple(modalities), image, brain, grid.spacing_mm, Frame(grid, box), scheme=files.scheme)
+
+
+@contextmanager
+def _in_range(path: str) -> Iterator[None]:
+    try:
         with np.errstate(over="raise"):
-            try:
-                copy_volume(scan.stored, channel[_relative(scan.box, box)])
-                brain |= channel != np.float32(scan.background)
-                if (scan.slope, scan.intercept) != (1, 0):
-                    channel *= scan.slope
-                    channel += scan.intercept
-            except FloatingPointError:
-                raise InputError(f"{scan.path} holds intensities beyond 1e38. Export the scan again.") from None
-    for channel, scan in zip(image, scans.values(), strict=True):
-        if scan.background or scan.intercept:
-            channel[~brain] = 0
-    case = Case(files.name, tuple(scans), image, brain, grid.spacing_mm, Frame(grid, box), scheme=files.scheme)
-    _check_distinct(case, files)
-    if not files.trust:
-        anatomy.check_scans(image, brain, case.spacing_mm, {modality: scan.path for modality, scan in scans.items()})
-    return case
+            yield
+    except FloatingPointError:
+        raise InputError(f"{path} holds intensities beyond 1e38. Export the scan again.") from None
 
 
-def _common_grid(scans: dict[str, _Scan]) -> Grid:
-    first, *others = scans.values()
-    if all(first.grid.matches(scan.grid) for scan in others):
-        return first.grid
-    grids = "; ".join(f"{scan.path} is {scan.grid}" for scan in scans.values())
-    offset_mm = max(first.grid.offset_mm(scan.grid) for scan in others)
-    apart = f", up to {offset_mm:.1f} mm apart" if np.isfinite(offset_mm) else ""
-    if any(
-        anatomy.has_skull(scan.stored[None], scan.stored != scan.background, scan.grid.spacing_mm)
-        for scan in scans.values()
-    ):
-        raise InputError(
+def _different_grids(files: CaseFiles, modalities: Sequence[str]) -> InputError:
+    scans, skull = [], False
+    for scan, stored in _read_scans(files, modalities):
+        scans.append(scan)
+        skull |= anatomy.has_skull(stored[None], stored != scan.background, scan.grid.spacing_mm)
+    grids = "; ".join(f"{scan.path} is {scan.grid}" for scan in scans)
+    if skull:
+        return InputError(
             f"the skull is still on, and the sequences are on different grids: {grids}. {anatomy.SKULL_REMEDY}"
         )
-    raise InputError(
+    offset_mm = max(scans[0].grid.offset_mm(scan.grid) for scan in scans)
+    apart = f", up to {offset_mm:.1f} mm apart" if np.isfinite(offset_mm) else ""
+    return InputError(
         f"the sequences are on different grids{apart}: {grids}. "
         "Co-registration is missing: register and resample them to one grid first (see docs/data.md)."
     )
@@ -195,15 +209,19 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
         anatomy.check_label_extent(values, case.brain, file.path)
     scheme = stated_scheme(file, values, files.scheme)
     tumour = to_depth(values, scheme, file.path)
-    whole = np.zeros(grid.shape, np.uint8)
-    whole[box] = tumour
-    depth = whole[case.frame.box].copy()
+
+    def cropped(boxed: NDArray[Any]) -> NDArray[np.uint8]:
+        whole = np.zeros(grid.shape, np.uint8)
+        whole[box] = boxed
+        return whole[case.frame.box].copy()
+
+    depth = cropped(tumour)
     region_voxels = count_regions(tumour)
     if scheme and not files.trust:
         anatomy.check_label_place(depth, case.brain, region_voxels[0], file.path)
         anatomy.check_nesting(tumour, case.spacing_mm, scheme, file.path)
         image = dict(zip(case.modalities, case.image, strict=True))
-        anatomy.check_enhancement(depth, image, case.brain, case.spacing_mm, scheme, file.path)
+        anatomy.check_enhancement(cropped(values.round()), image, case.brain, case.spacing_mm, scheme, file.path)
     return replace(case, depth=depth, region_voxels=region_voxels, scheme=scheme)
 
 

@@ -183,12 +183,11 @@ class _Folder:
         order = order or self._description(scan).channels
         if not order:
             cause = "is a numbered channel" if group.numbered else "has no sequence in its name"
-            remedy = (
-                "Give the order" if group.numbered else "Name it like case_flair.nii.gz, or if it is 4D give its order"
-            )
+            remedy = "Give it" if group.numbered else "Name the file like case_flair.nii.gz, or if it is 4D give that"
+            also = ", and the label scheme with --labels SCHEME" if group.labels else ""
             raise InputError(
-                f"{scan} {cause}, and no dataset.json gives the channel order. {remedy}, "
-                f"as in --channels flair,t1,t1ce,t2{', and the label scheme with --labels SCHEME' * bool(group.labels)}."
+                f"{scan} {cause}, and no dataset.json gives the channel order. "
+                f"{remedy}, as in --channels flair,t1,t1ce,t2{also}."
             )
         if not group.numbered:
             return dict.fromkeys(order, group.files[UNNAMED]), order

@@ -18,6 +18,7 @@ Box = tuple[slice, ...]
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns; any other means mm
 _VOXEL_RANGE_MM = (0.05, 20.0)
 _TOLERANCE_MM = 0.2
+_STRIP_VOXELS = 80
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,31 +113,36 @@ class Frame:
 
 
 def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:
-    """`target[...] = source` for 3D arrays, plane by plane so that a change of memory order stays in the cache."""
-    fastest = {int(np.argmin(np.abs(array.strides))) for array in (source, target)}
-    across = min({0, 1, 2} - fastest)
-    for source_plane, target_plane in zip(np.moveaxis(source, across, 0), np.moveaxis(target, across, 0), strict=True):
-        target_plane[...] = source_plane
+    """`target[...] = source` for 3D arrays, in strips so that a change of memory order stays in the cache."""
+    read, written = (int(np.argmin(np.abs(array.strides))) for array in (source, target))
+    if read == written:
+        target[...] = source
+        return
+    source, target = (array.transpose(3 - read - written, read, written) for array in (source, target))
+    for start in range(0, source.shape[2], _STRIP_VOXELS):
+        strip = np.s_[..., start : start + _STRIP_VOXELS]
+        for source_plane, target_plane in zip(source[strip], target[strip], strict=True):
+            target_plane[...] = source_plane
 
 
 def occupied_box(volume: NDArray[Any], background: Any) -> Box | None:
     """The smallest box around the voxels that differ from `background`, as NaNs do. None if there are none."""
-    slowest = int(np.argmax(np.abs(volume.strides)))
-    planes = np.moveaxis(volume, slowest, 0)
-    # Comparing planes in their memory order, forwards, lets NumPy use vector instructions.
-    forwards = tuple(slice(None, None, 1 if stride > 0 else -1) for stride in planes.strides[1:])
-    shadow = np.zeros_like(planes[0][forwards], bool)
-    filled = np.zeros(len(planes), bool)
-    for index, plane in enumerate(planes):
-        differs = plane[forwards] != background
-        if differs.any():
-            filled[index] = True
-            shadow |= differs
-    if not filled.any():
+    # In memory order and forwards, NumPy reduces with vector instructions.
+    axes = np.argsort(np.abs(volume.strides))[::-1]
+    forwards = tuple(slice(None, None, 1 if stride >= 0 else -1) for stride in volume.strides)
+    planes = volume[forwards].transpose(axes)
+    if background == 0 and planes.itemsize <= 8:
+        shadow = np.bitwise_or.reduce(planes.view(f"u{planes.itemsize}")).view(planes.dtype) != 0
+    else:
+        shadow = (planes != background).any(axis=0)
+    if not shadow.any():
         return None
-    extents = [shadow[forwards].any(axis=1), shadow[forwards].any(axis=0)]
-    extents.insert(slowest, filled)
-    return tuple(slice(int(np.argmax(extent)), len(extent) - int(np.argmax(extent[::-1]))) for extent in extents)
+    filled = np.zeros(len(planes), bool)
+    for inwards in (range(len(planes)), reversed(range(len(planes)))):
+        filled[next(index for index in inwards if (planes[index] != background).any())] = True
+    extents = dict(zip(axes.tolist(), (filled, shadow.any(axis=1), shadow.any(axis=0)), strict=True))
+    indices = [np.flatnonzero(extents[axis][forwards[axis]]) for axis in range(3)]
+    return tuple(slice(int(found[0]), int(found[-1]) + 1) for found in indices)
 
 
 def _times(values: Any) -> str:

@@ -160,7 +160,7 @@ def _adopt_label(neighbours: list[Group]) -> None:
     if len(scans) == len(strays) == 1 and not scans[0].labels:
         own, other = names.folded(scans[0].case), names.folded(strays[0].case)
         like_a_sibling = re.sub(r"\d+", "", own) == re.sub(r"\d+", "", other)
-        if other in own or own in other or not (like_a_sibling or names.patient_of(other)):
+        if own == other or not (like_a_sibling or names.patient_of(other)):
             scans[0].absorb(strays[0])
 
 

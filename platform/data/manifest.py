@@ -180,7 +180,12 @@ def _read_table(path: str) -> tuple[list[str | None], list[tuple[int, list[str]]
                         f"{path}, line {above + 1}: two columns give the {twice[0]}. Rename or remove one."
                     )
                 reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=True)
-                return columns, [(above + 1 + reader.line_num, [cell.strip() for cell in record]) for record in reader]
+                records = [(above + 1 + reader.line_num, [cell.strip() for cell in record]) for record in reader]
+                for line_number, record in records:
+                    # An unclosed quote would swallow the rows below it without a word.
+                    if any("\n" in cell and ".nii" in cell.lower() for cell in record):
+                        raise InputError(f"{path} has a quote that is not closed, above line {line_number}. Close it.")
+                return columns, records
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as CSV ({error}). Save it as 'CSV UTF-8'.") from None
     raise InputError(

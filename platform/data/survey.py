@@ -49,7 +49,7 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, wit
 
 
 def fingerprint(case: Case) -> str:
-    """A one-way hash of which voxels are brighter than their neighbours, in the FLAIR (or else the first of MODALITIES).
+    """A one-way hash of which voxels are brighter than their neighbours, in the FLAIR or else the next sequence.
 
     It survives renaming, another axis order, numeric type or compression, cropping and padding of the background,
     rescaled intensities, and leaving out other sequences. It does not survive resampling or clipping.

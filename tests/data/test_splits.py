@@ -1,0 +1,123 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from omtseg.data.discovery import CaseFiles
+from omtseg.data.splits import Splits, make_splits
+from omtseg.errors import InputError
+
+
+def case(name, patient="", split=None):
+    return CaseFiles(name, {}, patient=patient, split=split)
+
+
+def cohort(count, start=0):
+    return [case(f"p{index}") for index in range(start, count)]
+
+
+def parts(splits):
+    return {entry.case: entry.part for entry in splits.assignments if entry.present}
+
+
+def test_shares_follow_the_fractions_and_the_seed():
+    splits = make_splits(cohort(2000), {}, validation_fraction=0.2, test_fraction=0.1)
+    assert len(splits.validation()) == pytest.approx(400, abs=55)
+    assert len(splits.test) == pytest.approx(200, abs=40)
+    assert splits.test != make_splits(cohort(2000), {}, validation_fraction=0.2, test_fraction=0.1, seed=1).test
+    assert Splits.model_validate_json(splits.model_dump_json()) == splits
+
+
+@pytest.mark.parametrize("folds", [0, 5])
+def test_adding_cases_moves_nobody_even_without_a_record(folds):
+    few, many = (parts(make_splits(cohort(count), {}, test_fraction=0.2, folds=folds)) for count in (60, 90))
+    assert few.items() <= many.items()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_four_cases_fill_every_part(seed):
+    single = make_splits(cohort(4), {}, validation_fraction=0.1, test_fraction=0.1, seed=seed)
+    assert single.train() and single.validation() and single.test
+    crossed = make_splits(cohort(4), {}, folds=4, seed=seed)
+    assert [(len(crossed.train(fold)), len(crossed.validation(fold))) for fold in range(4)] == [(3, 1)] * 4
+    assert len(make_splits(cohort(4), {}, validation_fraction=0, seed=seed).train()) == 4
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 12), st.integers(0, 40)), max_size=25), st.sampled_from([0, 3]), st.integers(0, 9)
+)
+def test_no_patient_or_scan_straddles(extra, folds, seed):
+    cases = cohort(5) + [case(f"c{at}", f"q{patient}") for at, (patient, _) in enumerate(extra)]
+    scans = {f"c{at}": f"scan{scan}" for at, (_, scan) in enumerate(extra)}
+    splits = make_splits(cases, scans, test_fraction=0.2, folds=folds, seed=seed)
+    assert splits == make_splits(cases[::-1], scans, test_fraction=0.2, folds=folds, seed=seed)
+    for identity in (
+        {files.name: files.patient for files in cases},
+        {files.name: files.name for files in cases} | scans,
+    ):
+        for fold in range(folds) if folds else [None]:
+            lists = splits.train(fold), splits.validation(fold), splits.test
+            assert sorted(name for names in lists for name in names) == sorted(identity)
+            assert sum(len({identity[name] for name in names}) for names in lists) == len(set(identity.values()))
+
+
+def test_earlier_parts_outlive_new_seeds_absence_and_renaming():
+    first = make_splits(cohort(4), {f"p{index}": f"scan{index}" for index in range(4)}, test_fraction=0.05)
+    second = make_splits(cohort(40, start=4), {}, test_fraction=0.05, seed=1, earlier=first)
+    assert not parts(second).keys() & parts(first).keys()
+    renamed = [case(f"new{index}") for index in range(4)]
+    third = make_splits(
+        renamed + cohort(40), {f"new{index}": f"scan{index}" for index in range(4)}, seed=2, earlier=second
+    )
+    assert (parts(first) | parts(second)).items() <= parts(third).items()
+    assert all(parts(third)[f"new{index}"] == parts(first)[f"p{index}"] for index in range(4))
+
+
+def test_new_data_that_joins_two_parts_is_refused():
+    first = make_splits(cohort(4), {f"p{index}": f"scan-p{index}" for index in range(4)})
+    trained, validated = first.train()[0], first.validation()[0]
+    with pytest.raises(InputError, match=f"two parts.*{validated} was in validation"):
+        make_splits([*cohort(4), case("link", trained)], {"link": f"scan-{validated}"}, earlier=first)
+
+
+def test_the_manifest_wins():
+    wanted = {"a": "test", "b": "validation", "c": "validation", "d": "train"}
+    assert (
+        parts(make_splits([case(name, split=split) for name, split in wanted.items()], {}, test_fraction=0.5)) == wanted
+    )
+    drawn = make_splits([case("a", split="test"), case("b", split="train"), case("c", split="train")], {})
+    assert (drawn.test, len(drawn.train()), len(drawn.validation())) == (["a"], 1, 1)
+    with pytest.raises(InputError, match="manifest puts a in train; the manifest puts b in test"):
+        make_splits([case("a", "p", "train"), case("b", "p", "test")], {})
+
+
+def test_nnunet_folds_are_imported_unless_they_leak(tmp_path):
+    path = tmp_path / "splits_final.json"
+    path.write_text(
+        json.dumps([{"train": ["c", "d"], "val": ["a", "b"]}, {"train": ["a", "b", "d"], "val": ["c", "x"]}])
+    )
+    splits = make_splits([case(name) for name in "abcd"], {}, imported=str(path))
+    assert [(splits.train(fold), splits.validation(fold)) for fold in range(2)] == [
+        (["c", "d"], ["a", "b"]),
+        (["a", "b", "d"], ["c"]),
+    ]
+    with pytest.raises(InputError, match=r"a in fold 0.*c in fold 1"):
+        make_splits([case("a", "p"), case("c", "p")], {}, imported=str(path))
+    path.write_text("[1]")
+    with pytest.raises(InputError, match="not a splits_final"):
+        make_splits(cohort(4), {}, imported=str(path))
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"folds": 5}, "No patient is left"),
+        ({"folds": 1}, "at least 2"),
+        ({"validation_fraction": 0.5, "test_fraction": 0.5}, "less than 1"),
+    ],
+)
+def test_impossible_requests(options, message):
+    with pytest.raises(InputError, match=message):
+        make_splits(cohort(4), {}, **options)

@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from omtseg.data.case import MODALITIES
+from omtseg.data.discovery import find_cases
+from omtseg.data.phantoms import make_phantom, write_phantom
+from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
+from tests.data.cases import only_files, phantom, write_case
+from tests.real_data import DATA, needs_real_data
+
+
+def survey(data, **options):
+    return [survey_case(files) for files in find_cases(str(data), **options).cases]
+
+
+def test_a_summary_has_the_volumes(tmp_path):
+    write_case(tmp_path)
+    (summary,) = survey(tmp_path)
+    voxel_ml = 5 * 5.5 * 5.25 / 1000
+    assert (summary.shape, summary.scheme, summary.problems) == ((30, 34, 28), "brats2021", [])
+    assert summary.brain_ml == pytest.approx(np.count_nonzero(phantom().image[0]) * voxel_ml)
+    assert summary.region_ml["ET"] == pytest.approx((phantom().depth == 3).sum() * voxel_ml)
+    assert CaseSummary.model_validate_json(summary.model_dump_json()) == summary
+    assert survey_case(only_files(tmp_path), ("t2", "flair")).fingerprint == summary.fingerprint
+
+
+def test_copies_are_found_by_content_and_faults_are_reported(tmp_path):
+    write_case(tmp_path, "original")
+    padded = np.pad(phantom().image, [(0, 0), (1, 0), (3, 2), (0, 5)]).astype(np.int16)
+    write_case(tmp_path, "copy", seg=None, **dict(zip(MODALITIES, padded, strict=True)))
+    write_case(tmp_path, "other", seed=1, seg=None)
+    for name in ("broken", "broken too"):
+        Path(write_case(tmp_path, name)["t2"]).write_bytes(b"")
+    summaries = survey(tmp_path)
+    assert find_duplicates(summaries) == [["copy", "original"]]
+    assert [summary.name for summary in summaries if summary.problems] == ["broken", "broken too", "original"]
+
+
+@pytest.mark.parametrize("kind", [{}, {"tumour": False}, {"enhancing": False}])
+@pytest.mark.parametrize("shape, voxel_mm", [((48, 56, 48), 3), ((24, 28, 24), 6), ((32, 32, 32), 1)])
+def test_phantoms_raise_no_alarm(tmp_path, kind, shape, voxel_mm):
+    for seed in range(3):
+        write_phantom(str(tmp_path / str(seed)), make_phantom(seed, shape, (voxel_mm,) * 3, **kind))
+    for summary in survey(tmp_path):
+        assert summary.problems == []
+        assert (summary.region_ml["WT"] > 0, summary.region_ml["ET"] > 0) == (kind.get("tumour", True), not kind)
+
+
+def test_a_phantom_is_one_brain_with_a_gliomas_contrast():
+    made = make_phantom(5)
+    flair, t1, t1ce, _ = (
+        [channel[(made.depth == level) & (channel > 0)].mean() for level in range(4)] for channel in made.image
+    )
+    assert flair[1] > 1.4 * flair[0] and t1ce[3] > 1.4 * t1ce[0] > t1ce[2] and t1[3] < t1[0]
+    assert ndimage.label(made.image[0] > 0)[1] == 1
+    assert np.array_equal(made.image, make_phantom(5).image)
+
+
+@needs_real_data
+def test_no_false_alarm_or_false_duplicate_on_the_real_cases():
+    summaries = survey(DATA / "glioma-2mm") + survey(DATA / "glioma-1mm")
+    assert len(summaries) == 97
+    assert [problem for summary in summaries for problem in summary.problems] == []
+    assert find_duplicates(summaries) == []
+
+
+@needs_real_data
+def test_real_numbered_channels_need_the_order_and_the_scheme():
+    folder = DATA / "layouts/numbered-channels"
+    assert "--channels" in find_cases(str(folder)).problems[0].message
+    assert "--labels" in survey(folder, channels=MODALITIES)[0].problems[0]
+    assert survey(folder, channels=MODALITIES, labels="msd")[0].problems == []
+    assert "contradicts" in survey(folder, channels=MODALITIES, labels="brats2023")[0].problems[0]
+    assert "--channels" in survey(folder, channels="t1,t1ce,t2,flair", labels="msd")[0].problems[0]
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    "layout, scans_read, phrases",
+    [
+        ("folder-per-modality", True, ["fits no label scheme"]),
+        ("not-coregistered", False, ["256×256×68", "512×512×34", "Co-registration is missing"]),
+        ("with-skull", False, ["registration", "skull stripping"]),
+    ],
+)
+def test_real_layouts_that_are_refused(layout, scans_read, phrases):
+    (summary,) = survey(DATA / "layouts" / layout)
+    assert (summary.brain_ml is not None) == scans_read
+    assert all(phrase in summary.problems[0] for phrase in phrases)

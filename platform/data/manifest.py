@@ -4,9 +4,11 @@ import csv
 import io
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 from omtseg.data import names, storage
 from omtseg.data.files import MODALITIES, CaseFiles, Found, Problem
@@ -81,7 +83,7 @@ def _case_files(
     if split and split.lower() not in _SPLITS:
         raise InputError(f"'{split}' is not a split. Write train, validation or test, or leave the cell empty.")
     inferred = names.patient_of(row.name) or (row.name, "case name")
-    patient, source = (names.folded(cells["patient"]), "manifest") if "patient" in cells else inferred
+    patient, source = (_patient(cells["patient"]), "manifest") if "patient" in cells else inferred
     return CaseFiles(
         row.name,
         {modality: available[modality] for modality in modalities},
@@ -93,6 +95,12 @@ def _case_files(
         channels,
         trust=trust,
     )
+
+
+def _patient(cell: str) -> str:
+    """One spelling for ids that a spreadsheet may have rewritten: 017, 17 and 17.0 are one patient."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    return f"{Decimal(text).normalize():f}" if re.fullmatch(r"\d{1,20}(\.0+|(\.\d+)?e\+?\d{1,2})?", text) else text
 
 
 def _scheme(row: _Row) -> str | None:

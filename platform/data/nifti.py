@@ -50,7 +50,8 @@ class Nifti:
         """The note and the digest that `encode` stored, if it wrote this file."""
         try:
             swapped = not self.header.structarr.dtype.isnative
-            for extension in Nifti1Extensions.from_fileobj(io.BytesIO(self.extensions), len(self.extensions), swapped):
+            file = io.BytesIO(self.extensions)
+            for extension in Nifti1Extensions.from_fileobj(file, len(self.extensions), swapped):  # type: ignore[no-untyped-call]
                 if extension.content.startswith(b'{"omtseg": {'):
                     content = json.loads(extension.content)
                     return content["omtseg"], content.get("digest")
@@ -125,7 +126,7 @@ def _parse_header(path: str, start: bytes) -> Nifti1Header:
         start = gzip.GzipFile(fileobj=io.BytesIO(start)).read(Nifti2Header.sizeof_hdr)
     for kind, magic in ((Nifti1Header, start[344:347] == b"n+1"), (Nifti2Header, start[4:7] == b"n+2")):
         if magic and len(start) >= kind.sizeof_hdr:
-            header = kind(start[: kind.sizeof_hdr], check=False)
+            header = kind(start[: kind.sizeof_hdr], check=False)  # type: ignore[no-untyped-call]
             header.check_fix(logger=_QUIET)
             return header
     raise InputError(f"{path} is not a NIfTI file, or is truncated. {_COPY_AGAIN} DICOM needs converting (dcm2niix).")

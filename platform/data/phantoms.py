@@ -125,7 +125,7 @@ class _Space:
         """0 at the centre and 1 on the surface. If `mirrored`, there is one in each hemisphere."""
         position = (np.abs(self.x) if mirrored else self.x, self.y, self.z)
         squares = [((at - mid) / radius) ** 2 for at, mid, radius in zip(position, centre, radii, strict=True)]
-        return np.sqrt(squares[0] + squares[1] + squares[2], dtype=np.float32)
+        return np.asarray(np.sqrt(squares[0] + squares[1] + squares[2]), np.float32)
 
     def inside(self, distance: Field, blur: float = 0.0) -> Field:
         """The share of each voxel on the positive side of a signed distance."""
@@ -186,7 +186,7 @@ def _grow_tumour(space: _Space, image: Field, inward: Field, enhancing: bool) ->
         _paint(image, np.multiply(tissue, rng.uniform(0.94, 1.06, len(tissue))).tolist(), share)
 
     paint(_OEDEMA, 0.92 * space.inside(whole, 0.02))
-    depth = (whole > 0).astype(np.uint8)
+    depth: NDArray[np.uint8] = (whole > 0).astype(np.uint8)
     depth[core > 0] = 3 if enhancing else 2
     paint(_ENHANCING if enhancing else _SOLID_CORE, space.inside(core))
     if enhancing:

@@ -51,7 +51,11 @@ class Store:
 
     def etag(self, path: str) -> str:
         bucket, key = _split(path)
-        return str(self._call(path, "head_object", Bucket=bucket, Key=key)["ETag"]).strip('"')
+        try:
+            return str(self._call(path, "head_object", Bucket=bucket, Key=key)["ETag"]).strip('"')
+        except FileNotFoundError:
+            self.exists(path)  # raises if it is the bucket that is missing
+            raise
 
     def exists(self, path: str) -> bool:
         # Listings, unlike HEAD requests, tell a missing key from a missing bucket. A key sorts before its extensions.

@@ -36,6 +36,12 @@ def test_manifests_as_spreadsheets_save_them(tmp_path, text):
     assert find_masks(str(tmp_path / "cases.csv"))["007"].path == files.label
 
 
+def test_a_patient_stays_one_however_a_spreadsheet_spells_the_number(tmp_path):
+    rows = [f"c{at},a,b,c,d,,{patient}" for at, patient in enumerate(["170", "0170", "170.0", "1.7E+02", "17"])]
+    found = find_cases(manifest(tmp_path, "\n".join([HEADER, *rows])))
+    assert [files.patient for files in found.cases] == ["170"] * 4 + ["17"]
+
+
 def test_a_manifest_needs_only_its_files(tmp_path):
     paths = write_case(tmp_path)
     case = read_only(manifest(tmp_path, ",".join(paths) + "\n" + ",".join(paths.values())))

@@ -160,6 +160,12 @@ def test_a_dense_region_gets_its_share_of_the_cube(refine):
     assert (figures["tetrahedra"] > 12 * 13**3) == (refine is not None)
 
 
+def test_faint_tissue_is_not_taken_for_empty_space():
+    density = BRAIN * np.where(X < -4, 0.04, 1.0)
+    cube_to_voxel, _ = solve_homotopy(density, SPACING, 40, mesh_mm=9, partitions=20)
+    assert sample(X < -6, cube_to_voxel).mean() == pytest.approx(density[X < -6].sum() / density.sum(), abs=0.015)
+
+
 def test_more_partitions_distort_less_than_few():
     one, three, eleven = (map_mesh(DENSITY, SPACING, partitions=p, mesh_mm=14).diagnostics() for p in (1, 3, 11))
     assert one["mass_distortion"] > three["mass_distortion"] > eleven["mass_distortion"]

@@ -122,7 +122,7 @@ def _surface_corners(mask: Flags) -> Floats:
     some = every = np.pad(mask, 1)
     for _ in range(3):
         some, every = np.moveaxis(some[1:] | some[:-1], 0, 2), np.moveaxis(every[1:] & every[:-1], 0, 2)
-    return np.argwhere(some & ~every) - 0.5
+    return np.subtract(np.argwhere(some & ~every), 0.5, dtype=np.float64)
 
 
 def _wrap(corners: Indices, weights: Floats, smooth: sparse.csr_array, lengths: Floats) -> Floats:

@@ -14,8 +14,8 @@ from omtseg.omt.homotopy.simplices import Flags, Floats, ring_mean, ring_sums, s
 
 DEFAULT_CELLS = 26
 _MIN_CELLS, _MAX_CELLS = 8, 80
-# The density of empty space inside the mesh, as a share of the brain's median density. Eq. 8 divides by it.
-_EMPTY_DENSITY = 0.15
+# Eq. 8 divides by mass, so empty space and faint tissue get these shares of the brain's median density.
+_EMPTY_DENSITY, _FAINTEST_DENSITY = 0.15, 0.01
 _MAX_EMPTY_MASS = 0.2
 _MAX_FOLDED_MASS = 0.005
 # At this distortion half of the mass is in the wrong place.
@@ -120,7 +120,8 @@ def map_mesh(
         mesh = refine_mesh(mesh, refine, spacing)
     volumes = signed_volumes(mesh.points, mesh.tets)
     means, filled = sample_density(mesh, np.ascontiguousarray(density / np.median(density[support]), np.float64))
-    masses = np.maximum(means, _EMPTY_DENSITY) * volumes
+    tissue = np.divide(means, filled, out=np.ones_like(means), where=filled > 0)
+    masses = np.maximum(means, np.clip(tissue, _FAINTEST_DENSITY, _EMPTY_DENSITY)) * volumes
     empty_mass = 1 - means @ volumes / masses.sum()
     if empty_mass > _MAX_EMPTY_MASS:
         raise MapError(

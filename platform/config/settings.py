@@ -81,7 +81,7 @@ class Schedule(Section):
     epochs: Count = 300
     samples_per_case: Count = 1
     batch: Count = 2
-    optimiser: Literal["adamw", "adam", "sgd"] = "adamw"
+    optimiser: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
     learning_rate: Positive = 1e-3
     weight_decay: Amount = 1e-2
     schedule: Literal["cosine", "step", "poly", "constant"] = "cosine"
@@ -104,6 +104,7 @@ class TrainSettings(Schedule):
     seed: Annotated[int, Field(ge=0)] = 0
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     workers: Count = 1
+    cpus: Count | None = None  # for each worker; None shares out the cluster
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
 

@@ -1,6 +1,7 @@
 """`CubeMap`: a solved map, and everything that is done with one, whichever solver made it."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +37,15 @@ class CubeMap:
         self.spacing_mm = spacing_mm
         self.diagnostics = diagnostics or {}
 
+    @classmethod
+    def from_state(cls, state: Mapping[str, Tensor]) -> "CubeMap":
+        i, j, k = state["spacing_mm"].tolist()
+        return cls(state["points"], state["density"], (i, j, k))
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors from which `from_state` rebuilds this map."""
+        return {"points": self.points, "density": self.density, "spacing_mm": torch.tensor(self.spacing_mm)}
+
     @property
     def size(self) -> int:
         return self.points.shape[1]
@@ -56,7 +66,9 @@ class CubeMap:
             channels = self._smoothed(values.reshape(-1, *self.density.shape).float())
             cube = interpolate(channels, self.points).to(values.dtype)
         else:
-            cube = torch.stack([flat.index_select(0, self._voxel_of_point) for flat in values.reshape(-1, self.density.numel())])
+            cube = torch.stack(
+                [flat.index_select(0, self._voxel_of_point) for flat in values.reshape(-1, self.density.numel())]
+            )
         cube = cube.view(*values.shape[:-3], *self.points.shape[1:])
         return cube if isinstance(volume, Tensor) else cube.cpu().numpy().astype(volume.dtype, copy=False)
 
@@ -130,7 +142,9 @@ class CubeMap:
     def _voxel_sample(self) -> Tensor:
         """Some thousands of the support's voxels, evenly spread."""
         step = max(1, self.density.numel() // 20_000) | 1
-        return torch.cat([self._support.flatten()[::step].nonzero()[:, 0] * step, self._voxel_of(self.points[:, :1, 0, 0])])
+        return torch.cat(
+            [self._support.flatten()[::step].nonzero()[:, 0] * step, self._voxel_of(self.points[:, :1, 0, 0])]
+        )
 
     @cached_property
     def _support(self) -> Tensor:
@@ -161,9 +175,9 @@ class CubeMap:
         return nearest_points(self.points.flatten(1), self._voxel_of_point, self._support, self.spacing_mm)
 
 
-def interpolate(channels: Tensor, points: Tensor, padding: str = "border") -> Tensor:
+def interpolate(channels: Tensor, points: Tensor, padding: str = "border", mode: str = "bilinear") -> Tensor:
     """Sample (C, I, J, K) trilinearly at (3, A, B, D) voxel coordinates: (C, A, B, D)."""
     grid = points.new_empty((1, *points.shape[1:], 3))
     for axis, length in enumerate(channels.shape[1:]):
         grid[0, ..., 2 - axis] = points[axis].mul(2 / length).add_(1 / length - 1)
-    return grid_sample(channels[None], grid, padding_mode=padding, align_corners=False)[0]
+    return grid_sample(channels[None], grid, mode, padding_mode=padding, align_corners=False)[0]

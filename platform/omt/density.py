@@ -51,7 +51,9 @@ def dilate(mask: Tensor, radius_mm: float, spacing_mm: Spacing) -> Tensor:
         for shift in range(1, min(reach[axis], length - 1) + 1):
             moved = source + (shift * spacing_mm[axis]) ** 2
             for start, moved_start in ((shift, 0), (0, shift)):
-                squared_mm2.narrow(axis, start, length - shift).clamp_(max=moved.narrow(axis, moved_start, length - shift))
+                squared_mm2.narrow(axis, start, length - shift).clamp_(
+                    max=moved.narrow(axis, moved_start, length - shift)
+                )
     dilated[box] = squared_mm2 <= radius_mm**2 * 1.002
     return dilated
 

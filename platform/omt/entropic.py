@@ -164,7 +164,9 @@ def _descent(level: Level, gradient: Tensor, history: Sequence[tuple[Tensor, Ten
     return direction
 
 
-def solve_entropic(density: Tensor, spacing_mm: Spacing, size: int, origin: Sequence[int]) -> tuple[Tensor, dict[str, float]]:
+def solve_entropic(
+    density: Tensor, spacing_mm: Spacing, size: int, origin: Sequence[int]
+) -> tuple[Tensor, dict[str, float]]:
     """Map a cube of size³ points onto `density` (I, J, K; float32), whose first voxel has index `origin`.
 
     Returns their voxel coordinates (3, size, size, size) and the evidence: `level` (cube cells a side of
@@ -176,7 +178,11 @@ def solve_entropic(density: Tensor, spacing_mm: Spacing, size: int, origin: Sequ
     # A level much finer than the cube would only cost time.
     schedule = (8, 16, 32, 64) if size > 64 else (12, 24, 48) if size > 32 else (8, 16, 32)
     levels = [Level(brain, schedule[-1])]
-    pooled = Brain(levels[0].mass.float(), [_edges(x, e) for x, e in zip(levels[0].centres, brain.edges, strict=True)], brain.stretch)
+    pooled = Brain(
+        levels[0].mass.float(),
+        [_edges(x, e) for x, e in zip(levels[0].centres, brain.edges, strict=True)],
+        brain.stretch,
+    )
     levels[:0] = [Level(pooled, n) for n in schedule[:-1]]
 
     solved: list[tuple[Level, Tensor, float]] = []

@@ -6,7 +6,9 @@ from torch import Tensor
 from omtseg.omt.grids import Spacing
 
 
-def nearest_points(points: Tensor, voxel_of_point: Tensor, support: Tensor, spacing_mm: Spacing) -> tuple[Tensor, Tensor]:
+def nearest_points(
+    points: Tensor, voxel_of_point: Tensor, support: Tensor, spacing_mm: Spacing
+) -> tuple[Tensor, Tensor]:
     """Return the flat indices of the empty voxels of `support`, and of a nearest point to each.
 
     `points` is (3, N) and `voxel_of_point` (N,). Each occupied voxel puts up one of its points, and empty voxels

@@ -1,0 +1,3 @@
+from omtseg.cli import main
+
+main()

@@ -1,0 +1,221 @@
+"""The commands."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from omtseg.cli import options as o
+from omtseg.cli import printing
+
+app = typer.Typer(
+    help="Brain-tumour segmentation for MRI, by optimal mass transport. For research, not diagnosis.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def demo(out: o.Out = "demo") -> None:
+    """Train, predict and evaluate on generated phantoms."""
+    from omtseg.data import storage
+    from omtseg.jobs.demo import demo
+
+    result = demo(out)
+    printing.evaluation(result)
+    print(
+        f"These are phantoms, so the scores show that it works and not how well.\nResults are in {storage.absolute(out)}:"
+    )
+    print("  scores/report.html  scores and overlays\n  run/report.html     learning curves")
+    print("  cube/cube.png       a brain beside its cube\n  masks/, run/model/  the masks and the model")
+    printing.exit_on(result.failures)
+
+
+@app.command()
+def check(
+    data: o.Data,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+    modalities: Annotated[str, Option(help="The sequences that every case must have.")] = "flair,t1,t1ce,t2",
+) -> None:
+    """List the cases and every problem. Exits with 1 if there is one."""
+    from omtseg.data.names import parse_channels
+    from omtseg.jobs.check import check
+
+    checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities))
+    rows = [
+        {
+            **dict(entry.summary),
+            "case": entry.files.name,
+            "patient": entry.files.patient,
+            "labels": entry.summary.scheme or "?" if entry.summary.labelled else "none",
+            **{f"{region}_ml": ml for region, ml in (entry.summary.region_ml or {}).items()},
+            "status": "problem" if entry.summary.problems else "ok",
+        }
+        for entry in checked.entries
+    ]
+    printing.table(
+        rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", "WT_ml", "TC_ml", "ET_ml", "status")
+    )
+    print(f"{sum(row['status'] == 'ok' for row in rows)} usable case(s).")
+    twice = [
+        {"case": names[0], "message": f"{' and '.join(names)} are the same scan. Keep one."}
+        for names in checked.duplicates
+    ]
+    printing.exit_on(checked.problems + twice)
+
+
+@app.command()
+def cube(
+    case: Annotated[str, Argument(metavar="CASE", help="One case's folder.")],
+    out: o.Out,
+    model: Annotated[str | None, Option(help="Show the phase II cube, with this model's Net0.")] = None,
+    preset: o.Preset = None,
+    config: o.Config = None,
+    overrides: o.Overrides = None,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+    trust_code: o.TrustCode = False,
+) -> None:
+    """Write one brain's cube as NIfTI, with a picture and the map's quality."""
+    from omtseg.jobs.cube import cube
+
+    choices, reading = o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)
+    figures = cube(case, out, choices, reading, model=model, trust_code=trust_code)
+    printing.table(({"figure": name, "value": value} for name, value in figures.items()), ("figure", "value"))
+    print(f"cube.nii.gz, cube.png and quality.json are in {out}.")
+
+
+@app.command()
+def prepare(
+    data: o.Data,
+    run: o.RunFolder,
+    preset: o.Preset = None,
+    config: o.Config = None,
+    overrides: o.Overrides = None,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+) -> None:
+    """Write the phase I shards only. `train` does this too."""
+    from omtseg.jobs.train import prepare
+
+    printing.exit_on(prepare(data, run, o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)))
+    print(f"The shards are in {run}.")
+
+
+@app.command()
+def train(
+    data: o.Data,
+    run: o.RunFolder,
+    preset: o.Preset = None,
+    config: o.Config = None,
+    overrides: o.Overrides = None,
+    folds: Annotated[int | None, Option(metavar="K", help="Cross-validate, and save a model of all K folds.")] = None,
+    fold: Annotated[int | None, Option(help="Train only this fold, counted from 0.")] = None,
+    splits: Annotated[str | None, Option(metavar="FILE", help="Import nnU-Net's splits_final.json.")] = None,
+    init: Annotated[str | None, Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    skip_bad: o.SkipBad = False,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+    trust_code: o.TrustCode = False,
+) -> None:
+    """Run every unfinished stage, up to RUN/model. Run it again to resume."""
+    from omtseg.jobs.train import train
+
+    choices, reading = o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)
+    result = train(
+        data,
+        run,
+        choices,
+        reading,
+        folds=folds,
+        fold=fold,
+        splits_file=splits,
+        init=init,
+        skip_bad=skip_bad,
+        trust_code=trust_code,
+    )
+    rows = ({"Dice": split, "cases": scores.cases, **scores.dice} for split, scores in result.scores.items())
+    printing.table(rows, ("Dice", "cases", "WT", "TC", "ET"))
+    if result.model:
+        print(f"The model is in {result.model}, and report.html is beside it.")
+
+
+@app.command()
+def predict(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model's folder, such as RUN/model.")],
+    data: o.Data,
+    out: o.Out,
+    overrides: o.Overrides = None,
+    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    probabilities: Annotated[bool, Option("--probabilities", help="Also write WT, TC and ET probabilities.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace edited masks, and those of other models.")] = False,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+    trust_code: o.TrustCode = False,
+) -> None:
+    """Write OUT/<case>.nii.gz and OUT/cases.csv. A rerun does only new or changed cases."""
+    from omtseg.config.layers import parse_overrides
+    from omtseg.jobs.predict import predict
+
+    rows = predict(
+        model,
+        data,
+        out,
+        reading=o.reading(labels, channels, trust_names),
+        overrides=parse_overrides(overrides or ()),
+        device=device,
+        probabilities=probabilities,
+        overwrite=overwrite,
+        trust_code=trust_code,
+    )
+    printing.table((row for row in rows if row.get("review")), ("case", "status", "review_reason"))
+    failures = [row for row in rows if row["status"] == "failed"]
+    reused, flagged = (sum(bool(row.get(key)) for row in rows) for key in ("reused", "review"))
+    print(f"{len(rows) - len(failures)} mask(s) in {out}: {reused} from before, {flagged} to review. See report.html.")
+    printing.exit_on(failures)
+
+
+@app.command()
+def evaluate(
+    predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="A folder of masks.")],
+    truth: Annotated[str, Argument(metavar="TRUTH", help="A labelled data set, or a folder of masks.")],
+    out: o.Out,
+    against: Annotated[str | None, Option(metavar="PREDICTIONS", help="Compare with these masks.")] = None,
+    rule: Annotated[str | None, Option(help="The lesion-wise rule, such as BraTS-GLI. By default, the id's.")] = None,
+    labels: o.Labels = None,
+    prediction_labels: o.Labels = None,
+) -> None:
+    """Score masks against references, into OUT/scores.csv."""
+    from omtseg.jobs.evaluate import evaluate
+
+    result = evaluate(
+        predictions, truth, out, labels=labels, prediction_labels=prediction_labels, rule=rule, against=against
+    )
+    printing.evaluation(result)
+    print(f"scores.csv, summary.csv and report.html are in {out}.")
+    printing.exit_on(result.failures)
+
+
+@app.command()
+def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of another command.")]) -> None:
+    """Rebuild FOLDER/report.html from the saved results."""
+    from omtseg.data import storage
+    from omtseg.report import write_report
+
+    print(write_report(storage.absolute(folder)))
+
+
+@app.command()
+def clean(run: o.RunFolder) -> None:
+    """Remove a run's shards and other rebuildable files, and nothing else."""
+    from omtseg.jobs.run import clean
+
+    print(f"Freed {clean(run) / 1e9:.2f} GB.")

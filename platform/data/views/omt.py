@@ -1,0 +1,50 @@
+"""The whole brain on a cube by optimal mass transport, with the likely tumour magnified."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from omtseg.data.scan import Scan
+from omtseg.data.views.affine import AffineMap
+from omtseg.data.views.base import View
+from omtseg.omt import CubeMap, solve
+from omtseg.omt.density import dilate, tumour_density, whole_brain_density
+
+
+class OmtView(View):
+    magnifies = True
+    uses_gamma = True
+
+    @property
+    def side(self) -> int:
+        return self.settings.omt.size
+
+    def identity(self, focused: bool) -> Any:
+        omt = self.settings.omt
+        phase_two = (omt.dilation, omt.blur, omt.refine) if focused else ()
+        return (omt.size, omt.solver, omt.partitions, omt.mesh_mm, *phase_two)
+
+    def place(self, scan: Scan, tumour: Tensor | None, gamma: float, rotation: Tensor | None = None) -> CubeMap:
+        omt = self.settings.omt
+        if tumour is None:
+            region = None
+            density = whole_brain_density(scan.equalised, scan.support, gamma)
+        else:
+            region = dilate(tumour, omt.dilation, scan.spacing_mm)
+            density = tumour_density(scan.equalised, scan.support, region, gamma, omt.blur, scan.spacing_mm)
+        refine = region if omt.solver == "homotopy" and omt.refine else None
+        options: dict[str, Any] = {"solver": omt.solver, "partitions": omt.partitions, "mesh_mm": omt.mesh_mm}
+        if rotation is None:
+            return solve(density, scan.spacing_mm, omt.size, refine=refine, **options)
+
+        # Only the density is resampled. The map is turned back, so the image is still interpolated once.
+        step_mm = math.prod(scan.spacing_mm) ** (1 / 3)
+        turned = AffineMap.around(scan.support, scan.spacing_mm, rotation, step_mm=step_mm)
+        refine = None if refine is None else turned.to_cube(refine)
+        inner = solve(turned.to_cube(density), (step_mm,) * 3, omt.size, refine=refine, **options)
+        return CubeMap(turned.to_voxels(inner.points), density, scan.spacing_mm, inner.diagnostics)
+
+    def restore(self, state: Mapping[str, Tensor]) -> CubeMap:
+        return CubeMap.from_state(state)

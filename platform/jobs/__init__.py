@@ -1,0 +1,1 @@
+"""The cluster connection and the jobs. Ray only schedules: the work is done by plain functions from other folders."""

@@ -1,0 +1,154 @@
+"""Joining or starting a Ray cluster, and what that cluster can offer. Ray is imported only once it is needed."""
+
+import atexit
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from omtseg.errors import InputError
+
+NO_RAY = "OMTSEG_NO_RAY"
+OBJECT_STORE_BYTES = 1 << 30  # for each two cores of a private cluster
+
+_QUIET = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "RAY_TRAIN_ENABLE_STATE_TRACKING": "0"}
+# Without these, even a private cluster reports usage and listens beyond loopback.
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+class NodeGroup(NamedTuple):
+    nodes: int
+    cpus: int
+    gpus: int
+
+
+def ray_allowed() -> bool:
+    return os.environ.get(NO_RAY, "0") in ("", "0")
+
+
+def connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def on_cluster() -> bool:
+    """Whether this process was submitted to a cluster, or pointed at one."""
+    return ray_allowed() and os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def local_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def connect(*, dashboard: bool = False) -> str | None:
+    """Join the cluster that this process belongs to, or start a private one. Returns its dashboard's address."""
+    address = None
+    if not connected():
+        for name, value in (_QUIET if on_cluster() else _QUIET | _PRIVATE).items():
+            os.environ.setdefault(name, value)
+        import ray
+
+        if on_cluster():
+            context = ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        else:
+            with _private_home():
+                context = ray.init(
+                    address="local",
+                    include_dashboard=dashboard,
+                    object_store_memory=OBJECT_STORE_BYTES * min(max(local_cpus() // 2, 1), 8),
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+        address = context.dashboard_url
+    configure_data()
+    return address or None
+
+
+def configure_data() -> None:
+    """Keep Ray Data quiet, since we show our own progress."""
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for name in ("ray.data", "ray.train"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextmanager
+def _private_home() -> Iterator[None]:
+    """Ray's head asks three clouds' metadata services where it runs, unless its home holds a cluster's config.
+
+    That file has a meaning to Ray's autoscaler, so it goes in a stand-in home that links to all of the real one.
+    """
+    real = Path.home()
+    folder = tempfile.TemporaryDirectory(prefix="omtseg-home-")
+    atexit.register(folder.cleanup)
+    home, marker = Path(folder.name), "ray_bootstrap_config.yaml"
+    if os.access(real, os.W_OK):
+        (real / ".ray").mkdir(exist_ok=True)  # so that the dashboard's token is where `ray get-auth-token` looks
+    for entry in real.glob("*"):
+        if entry.name != marker:
+            (home / entry.name).symlink_to(entry)
+    (home / marker).write_text("{}")
+    os.environ["HOME"] = str(home)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = str(real)
+
+
+def node_groups() -> list[NodeGroup]:
+    """The most that the cluster has, or that its autoscaler may add."""
+    import ray
+    from ray._private.state import state  # the autoscaler's limits have no public reader
+
+    groups = [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    if (config := state.get_cluster_config()) and config.node_group_configs:
+        groups = [(g.max_count if g.max_count >= 0 else 10**6, g.resources) for g in config.node_group_configs]
+    return [NodeGroup(count, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for count, offer in groups]
+
+
+def slots(cpus: int, gpus: int = 0) -> int:
+    """How many workers of this size the cluster can hold at once."""
+    return sum(g.nodes * min(g.cpus // cpus, g.gpus // gpus if gpus else g.cpus) for g in node_groups())
+
+
+def wants_gpu(device: str) -> bool:
+    return device == "cuda" or (device == "auto" and slots(1, 1) > 0)
+
+
+def require(workers: int, cpus: int, gpus: int, remedy: str) -> None:
+    """Refuse a request for which Ray would wait for ever."""
+    if (room := slots(cpus, gpus)) < workers:
+        each = f"{cpus} CPU(s)" + (f" and {gpus} GPU" if gpus else "")
+        raise InputError(f"This needs {workers} worker(s) of {each}, and the cluster can hold only {room}. {remedy}")
+
+
+class _Token:
+    """An actor that does nothing but hold a name."""
+
+
+@contextmanager
+def exclusive(name: str) -> Iterator[None]:
+    """Let one process of this job in at a time. The lock is a named actor, so it dies with its holder."""
+    import ray
+
+    while True:
+        try:
+            token = ray.remote(_Token).options(name=name, num_cpus=0, scheduling_strategy="DEFAULT").remote()
+            break
+        except ValueError:  # the name is taken
+            time.sleep(0.5)
+    try:
+        yield
+    finally:
+        ray.kill(token)

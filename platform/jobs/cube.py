@@ -1,0 +1,76 @@
+"""One brain's cube, to look at."""
+
+import gzip
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import nibabel
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.data import storage
+from omtseg.data.case import read_case
+from omtseg.data.labels import REGIONS, from_depth
+from omtseg.data.scan import Scan
+from omtseg.data.views.omt import OmtView
+from omtseg.infer.segmenter import Segmenter, find_one_case
+from omtseg.jobs.check import Reading
+from omtseg.jobs.run import Choices
+from omtseg.report.cube import cube_picture
+
+
+def cube(
+    case_folder: str,
+    out: str,
+    choices: Choices = Choices(),
+    reading: Reading = Reading(),
+    *,
+    model: str | None = None,
+    trust_code: bool = False,
+) -> Mapping[str, Any]:
+    """Write cube.nii.gz, cube.png and quality.json to `out`, and return the quality figures.
+
+    Without a model this is the phase I cube. With one, its Net0 finds the tumour for the phase II cube.
+    A label, if there is one, is only carried along, to cube_labels.nii.gz and the round-trip figures.
+    """
+    out = storage.absolute(out)
+    segmenter = Segmenter.load(model, trust_code=trust_code) if model else None
+    base = segmenter.settings if segmenter else Settings()
+    settings = choices.resolve(base)
+    if segmenter:
+        settings = layers.apply(settings, {"data": base.data.model_dump()})
+    modalities = settings.data.modalities
+    files = find_one_case(
+        case_folder, modalities, labels=reading.labels, channels=reading.channels, trust=reading.trust
+    )
+    case = read_case(files, modalities, with_labels=files.label is not None)
+    scan = Scan.of(case, settings.data.scaling)
+    tumour = segmenter.locate(case).cpu() >= settings.net0.threshold if segmenter else None
+    started = time.perf_counter()
+    cube_map = OmtView(settings).place(scan, tumour, settings.omt.predict_gamma if model else settings.net0.gammas[0])
+    figures = {"seconds": time.perf_counter() - started, **cube_map.quality()}
+
+    image = cube_map.to_cube(case.image)
+    _write_nifti(storage.join(out, "cube.nii.gz"), np.moveaxis(image, 0, -1))
+    cube_depth = None
+    storage.remove(storage.join(out, "cube_labels.nii.gz"))
+    if case.depth is not None:
+        cube_depth = cube_map.to_cube(case.depth)
+        _write_nifti(storage.join(out, "cube_labels.nii.gz"), from_depth(cube_depth, case.scheme or "brats2023"))
+        depth = torch.from_numpy(case.depth)
+        if depth.any():
+            figures["enlarged_ratio"] = cube_map.enlarged_ratio(depth > 0)
+        figures |= {f"round_trip_{name}": cube_map.round_trip_dice(depth > r) for r, name in enumerate(REGIONS)}
+    picture = cube_picture(case.image[0], case.depth, case.spacing_mm, image[0], cube_depth, cube_map.cube_to_voxel)
+    storage.write_bytes(storage.join(out, "cube.png"), picture)
+    storage.write_json(storage.join(out, "quality.json"), figures)
+    return figures
+
+
+def _write_nifti(path: str, volume: NDArray[Any]) -> None:
+    """A cube has no place in the scanner, so its affine is the identity."""
+    storage.write_bytes(path, gzip.compress(nibabel.Nifti1Image(volume, np.eye(4)).to_bytes(), compresslevel=1))

@@ -1,0 +1,137 @@
+"""Write each case's samples to shards. A case is read once for all of its variants."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import torch
+
+from omtseg.config.layers import key_of
+from omtseg.config.settings import Settings
+from omtseg.data import shards, storage
+from omtseg.data.case import read_case
+from omtseg.data.samples import training_samples, validation_sample, variants
+from omtseg.data.views import build_view
+from omtseg.errors import InputError
+from omtseg.infer.segmenter import locate
+from omtseg.infer.work import Work
+from omtseg.jobs.check import Entry, content_key
+from omtseg.jobs.fanout import LOST, explain, fan_out
+from omtseg.jobs.run import Run
+from omtseg.models import weights
+from omtseg.models.assembly import Network, loaded, one_thread
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the samples for one network are made."""
+
+    settings: Settings
+    for_net0: bool
+    net0: str | None = None  # in phase II, the path of Net0's weights
+    trust_code: bool = False
+
+    @property
+    def gammas(self) -> tuple[float, ...]:
+        return self.settings.net0.gammas if self.for_net0 else self.settings.omt.gammas
+
+    @property
+    def predict_gamma(self) -> float:
+        return self.settings.net0.gammas[0] if self.for_net0 else self.settings.omt.predict_gamma
+
+    def key(self, *, validation: bool) -> str:
+        """Everything that the samples depend on, and nothing else, so that sweeps share all that they can."""
+        settings, view = self.settings, build_view(self.settings)
+        focused = self.net0 is not None
+        common = [shards.FORMAT, settings.data, settings.view.name, view.identity(focused)]
+        if self.net0 is not None:
+            common += [storage.name(self.net0), settings.net0.threshold, settings.net0.gammas[0]]
+        if validation:
+            return key_of(*common, "validation", self.predict_gamma)
+        varied = (settings.view.rotation_degrees, settings.train.fresh_views)
+        return key_of(*common, variants(view, self.gammas, focused=focused), varied)
+
+
+@dataclass(frozen=True)
+class _Task:
+    entry: Entry
+    path: str
+    validation: bool
+
+
+def shard_paths(run: Run, recipe: Recipe, entries: Sequence[Entry], *, validation: bool) -> tuple[str, ...]:
+    folder = run.shards(recipe.key(validation=validation))
+    return tuple(storage.join(folder, f"{entry.key}.parquet") for entry in entries)
+
+
+def write_shards(
+    run: Run, recipe: Recipe, training: Sequence[Entry], validation: Sequence[Entry] = ()
+) -> list[dict[str, str]]:
+    """Write the shards that are missing, and return the cases that failed."""
+    tasks = {}
+    for entries, validating in ((training, False), (validation, True)):
+        present = storage.list_files(run.shards(recipe.key(validation=validating)))
+        for entry, path in zip(entries, shard_paths(run, recipe, entries, validation=validating), strict=True):
+            if not (path in present and shards.is_whole(path)):
+                tasks[path] = _Task(entry, path, validating)
+    view = build_view(recipe.settings)
+    maps = len(variants(view, recipe.gammas, focused=recipe.net0 is not None)) + (recipe.net0 is not None)
+    seconds_a_map = 2.0 if recipe.settings.omt.solver == "homotopy" else 0.02 + 0.4 * (view.side / 128) ** 3
+    results = fan_out(
+        partial(_write_shard, recipe),
+        list(tasks.values()),
+        f"Phase {'II' if recipe.net0 else 'I'} shards",
+        seconds_each=maps * seconds_a_map,
+        lost=lambda task: {"case": task.entry.files.name, "message": LOST},
+    )
+    return sorted(filter(None, results), key=lambda failure: failure["case"])
+
+
+def _write_shard(recipe: Recipe, task: _Task) -> dict[str, str] | None:
+    settings, files = recipe.settings, task.entry.files
+    try:
+        with one_thread():
+            case = read_case(files, settings.data.modalities, with_labels=True)
+            if content_key(files, with_label=True) != task.entry.key:
+                raise InputError("its files changed while the run was reading them. Run the command again.")
+            work = Work.start(case, settings, members=1)
+            located = None
+            if recipe.net0 is not None:
+                located = locate(_net0(recipe.net0, settings.model_dump_json(), recipe.trust_code), work)
+            view = build_view(settings)
+            if task.validation:
+                gamma = recipe.predict_gamma
+                shards.write_shard(task.path, [(gamma, validation_sample(view, work.scan, case, located, gamma))])
+            else:
+                seed = int(task.entry.summary.fingerprint or "0", 16)  # of the scan, so no label can shape a cube
+                shards.write_shard(task.path, training_samples(view, work.scan, case, located, recipe.gammas, seed))
+    except storage.StorageError:
+        raise  # a full disk or a lost store is no fault of this case, and would fail all the others too
+    except Exception as error:
+        return {"case": files.name, "message": explain(error)}
+    return None
+
+
+@lru_cache(maxsize=2)
+def _net0(path: str, settings_json: str, trust_code: bool) -> Network:
+    settings = Settings.model_validate_json(settings_json)
+    return loaded(settings, weights.read(path)["best0"], net0=True, trust_code=trust_code, device=torch.device("cpu"))
+
+
+def estimate_bytes(settings: Settings, entries: Sequence[Entry], folds: int) -> int:
+    """The shards' size on disk, a little over. Cubes are all brain and hardly compress; a box is mostly background."""
+    view = build_view(settings)
+    stages = [(settings.omt.gammas, view.phases == 2, folds if view.phases == 2 else 1)]
+    stages += [(settings.net0.gammas, False, 1)] * (view.phases - 1)
+    point_bytes = 2 * len(settings.data.modalities)
+    total = 0.0
+    for entry in entries:
+        i, j, k = entry.summary.spacing_mm or (1, 1, 1)
+        brain_mm3 = 1000 * (entry.summary.brain_ml or 0)
+        points = view.side**3 if view.magnifies else brain_mm3 / (settings.view.spacing_mm or 1) ** 3
+        for gammas, focused, repeats in stages:
+            stored = point_bytes * points * len(variants(view, gammas, focused=focused))
+            if settings.train.fresh_views:
+                stored = (point_bytes + 6) * brain_mm3 / (i * j * k)
+            total += repeats * max(stored, (point_bytes + 12) * points)  # a validation shard also holds its map
+    return int(total)

@@ -1,0 +1,124 @@
+"""From finished folds to a scored, saved model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from omtseg.config.layers import key_of
+from omtseg.config.settings import Settings
+from omtseg.data import storage
+from omtseg.data.case import Case, read_case
+from omtseg.data.files import CaseFiles
+from omtseg.data.labels import REGIONS
+from omtseg.errors import InputError
+from omtseg.infer.result import Segmentation
+from omtseg.jobs.check import Entry
+from omtseg.jobs.run import Run
+from omtseg.jobs.segmenting import Row, Segmenting
+from omtseg.jobs.stages import Fold
+from omtseg.jobs.study import Study, listed
+from omtseg.models import saved, weights
+from omtseg.models.card import model_card
+from omtseg.models.fit import region_dice
+from omtseg.models.saved import Description, Scores, Training
+from omtseg.report import figure_path
+from omtseg.report.figures import case_figure
+
+POOLED_SCHEME = "brats2023"
+
+
+@dataclass(frozen=True)
+class _Scoring(Segmenting):
+    figures: str | None
+
+    def begin(self, files: CaseFiles) -> tuple[Case, Any]:
+        return read_case(files, self.description.settings.data.modalities, with_labels=True), None
+
+    def end(self, result: Segmentation, carried: Any) -> Row:
+        case = result.case
+        assert case.depth is not None and case.region_voxels is not None
+        if self.figures:
+            picture = case_figure(
+                case.image[0], case.spacing_mm, result.depth, case.depth, result.cube, result.cube_depth
+            )
+            storage.write_bytes(figure_path(self.figures, case.name), picture)
+        dice = region_dice(torch.from_numpy(result.depth), torch.from_numpy(case.depth), case.region_voxels)
+        scores = {f"dice_{region}": round(score, 4) for region, score in zip(REGIONS, dice, strict=True)}
+        return {"case": case.name, **scores, "doubt": result.row["doubt"]}
+
+
+def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[Description, bytes]:
+    """The model that averages `folds`, and its weights file."""
+    members = [fold.member() for fold in folds]
+    data = saved.encode_members(members)
+    trained = {entry.files.name: entry for fold in folds for entry in study.training(fold.number)}.values()
+    fingerprints = {entry.summary.fingerprint or "" for entry in trained}
+    earlier = study.init[1] if study.init else None
+    schemes = {entry.summary.scheme for entry in trained} - {None}
+    description = Description(
+        weights=weights.file_name(data),
+        settings=settings,
+        labels=str(schemes.pop()) if len(schemes) == 1 else POOLED_SCHEME,
+        members=len(members),
+        checkpoints=len(members[0].checkpoints),
+        training=Training(
+            cases=len(trained),
+            patients=len({entry.files.patient for entry in trained}),
+            fingerprints=sorted(fingerprints.union(earlier.training.fingerprints if earlier else ())),
+            started_from=earlier.id if earlier else None,
+        ),
+    )
+    return description, data
+
+
+def score_folds(
+    study: Study, settings: Settings, folds: Sequence[Fold], entries: Sequence[Entry], *, figures: bool = True
+) -> list[Row]:
+    """Dice on the original grid of the model that averages `folds`, with voting and clean-up, for each case."""
+    description, data = assemble(study, settings, folds)
+    return score_model(study, study.run.path("cache", "models"), description, entries, data, figures=figures)
+
+
+def score_model(
+    study: Study, folder: str, model: Description, entries: Sequence[Entry], data: bytes | None = None, *, figures: bool
+) -> list[Row]:
+    """Score a model once; later calls read the result. `data` is its weights file, if that is not yet in `folder`."""
+    run = study.run
+    memo = ("scores", key_of(model.id, [(entry.files.name, entry.key) for entry in entries], figures) + ".json")
+    rows: list[Row] | None = run.read(*memo) if entries else []
+    if rows is None:
+        if data is not None:
+            storage.write_bytes(storage.join(folder, model.weights), data)
+        job = _Scoring(
+            folder, model, model.settings.train.device, study.trust_code, None, run.folder if figures else None
+        )
+        rows = sorted(job.rows([entry.files for entry in entries], "Scoring"), key=lambda row: row["case"])
+        if failures := [row for row in rows if row.get("status") == "failed"]:
+            raise InputError(f"{len(failures)} held-out case(s) could not be scored:{listed(failures)}")
+        storage.write_json(run.path(*memo), rows)
+    return rows
+
+
+def mean_scores(rows: Sequence[Row], prefix: str = "") -> Scores:
+    dice = {region: round(fmean(row[f"{prefix}dice_{region}"] for row in rows), 4) for region in REGIONS}
+    return Scores(cases=len(rows), dice=dice)
+
+
+def publish(run: Run, description: Description, data: bytes) -> None:
+    """Keep the model for good under models/<id>, and make RUN/model a copy of it."""
+    latest, card = run.path("model"), model_card(description)
+    earlier = saved.read_description(latest) if storage.exists(storage.join(latest, saved.DESCRIPTION)) else None
+    if earlier and earlier.id != description.id:
+        for path in sorted(storage.list_files(latest), key=lambda path: path.endswith(saved.DESCRIPTION)):
+            kept = run.path("models", earlier.id, path.removeprefix(latest).lstrip("/"))
+            if not storage.exists(kept):
+                storage.write_bytes(kept, storage.read_bytes(path))
+    for folder in (run.path("models", description.id), latest):
+        whole = all(storage.exists(storage.join(folder, name)) for name in (saved.DESCRIPTION, description.weights))
+        if not (whole and saved.read_description(folder).id == description.id):
+            saved.write_model(folder, description, data, card)
+    if earlier and earlier.weights != description.weights:
+        storage.remove(storage.join(latest, storage.name(earlier.weights)))

@@ -1,0 +1,135 @@
+"""The RUN folder: where things lie in it, and the settings that it began with."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.data import storage
+from omtseg.errors import InputError
+from omtseg.jobs import cluster
+
+FORMAT = 1
+# These choose where and on what a run computes, not what it computes.
+PLACEMENT_KEYS = ("train.workers", "train.cpus", "train.device")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
+
+    preset: str | None = None
+    config: str | None = None
+    overrides: Sequence[str] | Mapping[str, Any] = field(default_factory=tuple)
+
+    def resolve(self, base: Settings | None = None, inherited: Mapping[str, Any] | None = None) -> Settings:
+        """A named preset, or else `base`, or else this machine's preset; then `inherited`, the file and the overrides."""
+        values, overrides = self._layers()
+        named_in_file = values.pop("preset", None)
+        if name := self.preset or named_in_file:
+            base = layers.preset(str(name))
+        elif base is None:
+            base = layers.preset(_default_preset())
+        return layers.apply(base, inherited or {}, values, overrides)
+
+    def names(self, network: str) -> bool:
+        """Whether the user wrote this network's name. That is consent to import it; a stored name is not."""
+        return any(layers.flatten(layer).get("network.name") == network for layer in self._layers())
+
+    def _layers(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        values: dict[str, Any] = {}
+        if self.config is not None:
+            try:
+                values = layers.parse_yaml(storage.read_bytes(storage.absolute(self.config)), self.config)
+            except FileNotFoundError:
+                raise InputError(f"The config file {self.config} does not exist. Check the path.") from None
+        return values, self.overrides if isinstance(self.overrides, Mapping) else layers.parse_overrides(self.overrides)
+
+
+def _default_preset() -> str:
+    if cluster.on_cluster():
+        raise InputError("On a cluster, whose head may have no GPU, the preset must be named: add --preset gpu or cpu.")
+    import torch
+
+    return "gpu" if torch.cuda.is_available() else "cpu"
+
+
+class Run:
+    """Everything under `cache/` can be rebuilt. Results are named by what they were made from."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = storage.absolute(folder)
+
+    def path(self, *names: str) -> str:
+        return storage.join(self.folder, *names)
+
+    def shards(self, key: str = "") -> str:
+        return self.path("cache", "shards", key)
+
+    def checkpoint(self, key: str) -> str:
+        return self.path("cache", "checkpoints", f"{key}.safetensors")
+
+    def network(self, key: str, *names: str) -> str:
+        return self.path("networks", key, *names)
+
+    def read(self, *names: str) -> Any:
+        """A JSON file's content, or None if it is absent."""
+        with suppress(FileNotFoundError):
+            return storage.read_json(self.path(*names))
+        return None
+
+    def record(self) -> dict[str, Any]:
+        """What the run began with: `settings`, `training` (whether that began), `folds` and `init`."""
+        record: dict[str, Any] = self.read("run.json") or {}
+        if record and not isinstance(record.get("format"), int):
+            raise InputError(f"{self.path('run.json')} was not written by omtseg. Choose another folder for the run.")
+        if record.get("format", FORMAT) > FORMAT:
+            raise InputError(
+                f"{self.folder} has run format {record['format']}, and this omtseg reads up to {FORMAT}. Upgrade omtseg."
+            )
+        return record
+
+    def settings(self) -> Settings | None:
+        record = self.record()
+        return Settings.model_validate(record["settings"]) if record else None
+
+    def begin(self, settings: Settings, *, training: bool, **facts: Any) -> None:
+        """Store the settings and other facts. Once training has begun, refuse any that differ."""
+        record = self.record()
+        if record.get("training"):
+            changed = layers.differences(Settings.model_validate(record["settings"]), settings)
+            changed |= {name: (record.get(name), now) for name, now in facts.items() if record.get(name) != now}
+            listed = [
+                f"{key} was {old} and is now {new}" for key, (old, new) in changed.items() if key not in PLACEMENT_KEYS
+            ]
+            if listed:
+                raise InputError(
+                    f"{self.folder} keeps the settings that it began with, but {'; '.join(listed)}. "
+                    "Leave the settings out to continue this run, or choose a new RUN folder."
+                )
+        values = settings.model_dump(mode="json")
+        record |= {"format": FORMAT, "settings": values, "training": training or record.get("training", False), **facts}
+        storage.write_json(self.path("run.json"), record)
+
+
+def clean(folder: str) -> int:
+    """Remove a run's shards and other rebuildable files, and return the bytes freed.
+
+    The checkpoint of an unfinished network stays, because only training could make it again.
+    """
+    run = Run(folder)
+    if not run.record():
+        raise InputError(f"{run.folder} is not an omtseg run: it has no run.json. Nothing was removed.")
+    freed = 0
+    for path, size in storage.list_files(run.path("cache")).items():
+        parts = path.removeprefix(run.path("cache")).strip("/").split("/")
+        if parts[0] == "checkpoints":
+            ours = storage.exists(run.network(parts[-1].partition(".")[0], "stage.json"))
+        else:
+            ours = (parts[0] == "shards" and path.endswith(".parquet")) or parts[0] == "models"
+        if ours:
+            storage.remove(path)
+            freed += size
+    return freed

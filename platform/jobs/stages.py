@@ -1,0 +1,145 @@
+"""One fold's stages: phase I shards, Net0, phase II shards, the main network.
+
+A stage is named by a hash of all that it depends on, and is skipped if its manifest exists. That gives resuming,
+and lets the trials of a sweep share work.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from omtseg.config.layers import key_of
+from omtseg.config.settings import Settings
+from omtseg.data import storage
+from omtseg.data.feed import Feed
+from omtseg.data.views import build_view
+from omtseg.errors import InputError
+from omtseg.jobs import cluster
+from omtseg.jobs.fitting import STAGE_FORMAT, FitJob, cache_folder, fit_network
+from omtseg.jobs.prepare import Recipe, shard_paths, write_shards
+from omtseg.jobs.progress import say
+from omtseg.jobs.study import Study, listed
+from omtseg.jobs.watching import watching
+from omtseg.models import weights
+from omtseg.models.saved import Member, ranked
+
+
+@dataclass(frozen=True)
+class Stage:
+    key: str
+    weights: str | None  # None while the network is unfinished
+    history: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Fold:
+    number: int | None
+    net0: Stage | None
+    main: Stage
+
+    def member(self) -> Member:
+        assert self.main.weights is not None
+        net0 = weights.read(self.net0.weights)["best0"] if self.net0 and self.net0.weights else None
+        return Member(net0, ranked(weights.read(self.main.weights)))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One fold of one set of settings. `at_once` pipelines share the cluster."""
+
+    study: Study
+    settings: Settings
+    fold: int | None = None
+    at_once: int = 1
+
+    def run(self, until: float = 1.0) -> Fold:
+        """Do whatever is unfinished, pausing the main network at the share `until` of its schedule."""
+        net0 = self._stage(True, None, 1.0) if build_view(self.settings).phases == 2 else None
+        return Fold(self.fold, net0, self._stage(False, net0, until))
+
+    def finished(self) -> Fold | None:
+        """The result, if no stage is left to do."""
+        net0 = None
+        if build_view(self.settings).phases == 2 and not (net0 := self._saved(self._key(True, None))):
+            return None
+        main = self._saved(self._key(False, net0))
+        return main and Fold(self.fold, net0, main)
+
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each epoch so far, of finished and unfinished networks."""
+        stages: dict[str, Stage] = {}
+        if build_view(self.settings).phases == 2:
+            stages["net0"] = self._so_far(self._key(True, None))
+        if not stages or stages["net0"].weights:
+            stages["main"] = self._so_far(self._key(False, stages.get("net0")))
+        return [{"fold": self.fold, "network": name, **row} for name, stage in stages.items() for row in stage.history]
+
+    def _so_far(self, key: str) -> Stage:
+        return self._saved(key) or Stage(
+            key, None, (self.study.run.read("networks", key, "progress.json") or {}).get("history", [])
+        )
+
+    def _exclusive(self, key: str) -> AbstractContextManager[None]:
+        return cluster.exclusive(key_of(self.study.run.folder, key)) if self.at_once > 1 else nullcontext()
+
+    def _recipe(self, for_net0: bool, net0: Stage | None) -> Recipe:
+        return Recipe(self.settings, for_net0, net0.weights if net0 else None, self.study.trust_code)
+
+    def _start(self, for_net0: bool, net0: Stage | None) -> tuple[str, str] | None:
+        if self.study.init:
+            folder, model = self.study.init
+            member = (self.fold or 0) % model.members
+            return storage.join(folder, storage.name(model.weights)), f"{member}.{'net0' if for_net0 else 'best0'}"
+        return (net0.weights, "best0") if net0 and net0.weights and self.settings.train.warm_start else None
+
+    def _key(self, for_net0: bool, net0: Stage | None) -> str:
+        settings, train, recipe = self.settings, self.settings.train, self._recipe(for_net0, net0)
+        if for_net0:
+            own = [settings.net0.model_dump(exclude={"threshold"}), train.seed, train.precision]
+        else:
+            own = [train.model_dump(exclude={"workers", "cpus", "device"}), settings.loss, settings.loss_options]
+        start = self._start(for_net0, net0)
+        return key_of(
+            STAGE_FORMAT,
+            for_net0,
+            own,
+            [recipe.key(validation=False), recipe.key(validation=True), settings.network, settings.augment],
+            [settings.view.foreground, settings.view.overlap],
+            [[entry.key for entry in part(self.fold)] for part in (self.study.training, self.study.validation)],
+            start and (storage.name(start[0]), start[1]),
+        )
+
+    def _saved(self, key: str) -> Stage | None:
+        run = self.study.run
+        manifest = run.read("networks", key, "stage.json")
+        return Stage(key, run.network(key, manifest["weights"]), manifest["history"]) if manifest else None
+
+    def _stage(self, for_net0: bool, net0: Stage | None, until: float) -> Stage:
+        key = self._key(for_net0, net0)
+        if stage := self._saved(key):
+            return stage
+        with self._exclusive(key):
+            if not self._saved(key):
+                self._fit(key, for_net0, net0, until)
+        if (stage := self._so_far(key)).weights:
+            storage.remove(self.study.run.checkpoint(key))
+        return stage
+
+    def _fit(self, key: str, for_net0: bool, net0: Stage | None, until: float) -> None:
+        study, run, recipe = self.study, self.study.run, self._recipe(for_net0, net0)
+        training, validation = study.training(self.fold), study.validation(self.fold)
+        with self._exclusive(recipe.key(validation=False)):
+            if failures := write_shards(run, recipe, training, validation):
+                raise InputError(f"{len(failures)} case(s) could not be prepared:{listed(failures)}")
+        schedule = self.settings.net0 if for_net0 else self.settings.train
+        shards = shard_paths(run, recipe, training, validation=False)
+        feed = Feed(self.settings, schedule, recipe.gammas, shards, cache_folder(key))
+        held_out = shard_paths(run, recipe, validation, validation=True)
+        job = FitJob(run, key, feed, held_out, for_net0, self._start(for_net0, net0), study.trust_code, until)
+        name = ("Net0" if for_net0 else "main") + ("" if self.fold is None else f" fold {self.fold}")
+        with watching(run, key, name, schedule.epochs * feed.steps_per_epoch):
+            fit_network(job, self.at_once)
+        if (stage := self._saved(key)) and len(stage.history) < schedule.epochs:
+            say(
+                f"{name} had time for {len(stage.history)} of {schedule.epochs} epochs in {schedule.max_minutes} minutes."
+            )

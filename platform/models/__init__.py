@@ -1,0 +1,1 @@
+"""Networks, losses, the training step and the saved model."""

@@ -1,0 +1,127 @@
+"""The training step, and the state that a checkpoint holds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from omtseg.config.settings import Schedule, Settings
+from omtseg.data.feed import Batch
+from omtseg.errors import InputError, OmtsegError
+from omtseg.models import weights
+from omtseg.models.assembly import Network, Weights, build_loss
+from omtseg.models.augment import augment
+from omtseg.models.distributed import replicated
+from omtseg.models.optimisers import Optimiser
+
+CHECKPOINT_FORMAT = 1
+MAX_GRADIENT_NORM = 5.0
+
+
+class DivergedError(OmtsegError):
+    """The loss stopped being finite. Starting again from the checkpoint would only repeat it."""
+
+
+@dataclass
+class Progress:
+    epochs: int  # planned; a time limit may lower it
+    step: int = 0
+    seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    loss_sum: float = 0.0  # in this epoch
+    validations: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best_scores: list[list[float]] = field(default_factory=list)  # for each part, best first
+
+
+class Trainer:
+    """One network, its optimiser and its best weights so far."""
+
+    def __init__(
+        self, settings: Settings, device: torch.device, *, net0: bool, trust_code: bool, start: Weights | None = None
+    ) -> None:
+        torch.manual_seed(settings.train.seed)
+        self.settings = settings
+        self.device = device
+        self.schedule: Schedule = settings.net0 if net0 else settings.train
+        self.network = Network(settings, net0=net0, trust_code=trust_code).to(device)
+        if start is not None:
+            self.network.start_from(start)
+        self.replica = replicated(self.network, device)
+        self.loss = build_loss(settings, net0=net0)
+        self.optimiser = Optimiser(self.network, self.schedule)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.network.half_type(device) == torch.float16)
+        self.progress = Progress(self.schedule.epochs, best_scores=[[] for _ in self.network.parts])
+        self.best: list[list[Weights]] = [[] for _ in self.network.parts]
+        self.keep = 1 if net0 else settings.train.keep_best
+
+    def step(self, batch: Batch, rate: float) -> float:
+        """Augment this worker's share of a batch, and take one step. Returns the whole batch's loss."""
+        samples = zip(batch.images.to(self.device), batch.depths.to(self.device), batch.seeds, strict=True)
+        images, depths = zip(*(augment(*sample, self.settings.augment) for sample in samples), strict=True)
+        self.network.train()
+        logits = self.replica(torch.stack(images).movedim(-1, 1))
+        depth = torch.stack(depths)
+        if len(self.network.parts) == 1:
+            loss = self.loss(logits, depth)
+        else:  # each binary part has a loss of its own, as if it were trained alone
+            loss = sum(self.loss(one, (depth > region).byte()) for region, one in enumerate(logits.split(1, 1)))
+        self.network.zero_grad()
+        self.scaler.scale(loss).backward()
+        value = float(loss.detach())
+        if not math.isfinite(value):
+            raise DivergedError(f"The loss became {value} at step {self.progress.step}. Lower the learning rate.")
+        parts = list(self.optimiser.ready(rate))
+        for part in parts:
+            self.scaler.unscale_(part)
+        for network in self.network.parts:
+            torch.nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
+        for part in parts:
+            self.scaler.step(part)
+        self.scaler.update()
+        self.progress.step += 1
+        self.progress.loss_sum += value
+        return value
+
+    def offer(self, scores: Sequence[float]) -> None:
+        """Keep each part's present weights if its score is among its best. A tie goes to the later."""
+        for number, (part, score) in enumerate(zip(self.network.parts, scores, strict=True)):
+            ranking, kept = self.progress.best_scores[number], self.best[number]
+            place = sum(earlier > score for earlier in ranking)
+            state = part.state_dict(prefix=f"parts.{number}.")
+            ranking.insert(place, score)
+            kept.insert(place, {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()})
+            del ranking[self.keep :], kept[self.keep :]
+
+    def best_weights(self) -> dict[str, Weights]:
+        """Whole networks named best0, best1, …"""
+        ranks = enumerate(zip(*self.best, strict=True))
+        return {f"best{rank}": {name: t for part in parts for name, t in part.items()} for rank, parts in ranks}
+
+    def checkpoint(self) -> bytes:
+        groups = {"network": self.network.state_dict(), "optimiser": self.optimiser.state(), **self.best_weights()}
+        note = {"format": CHECKPOINT_FORMAT, "progress": asdict(self.progress), "scaler": self.scaler.state_dict()}
+        return weights.encode(groups, note)
+
+    def resume(self, data: bytes, path: str) -> None:
+        """Continue from a checkpoint. A damaged one is passed over, as it can be rebuilt."""
+        try:
+            groups, note = weights.decode(data, path)
+        except InputError:
+            return
+        if note["format"] != CHECKPOINT_FORMAT:
+            raise InputError(f"{path} has checkpoint format {note['format']}, newer than this omtseg. Upgrade omtseg.")
+        self.network.load_state_dict(groups["network"])
+        self.optimiser.restore(groups.get("optimiser", {}))
+        if note["scaler"]:
+            self.scaler.load_state_dict(note["scaler"])
+        self.progress = Progress(**note["progress"])
+        self.best = [
+            [
+                {name: t for name, t in groups[f"best{rank}"].items() if name.startswith(f"parts.{number}.")}
+                for rank in range(len(ranking))
+            ]
+            for number, ranking in enumerate(self.progress.best_scores)
+        ]

@@ -13,8 +13,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
 
+from omtseg.cli import app
+from omtseg.config import layers
+from omtseg.models.assembly import check_settings
 from tests.real_data import REFERENCE
 
 ROOT = Path(__file__).parents[2]
@@ -230,17 +234,21 @@ def test_a_job_retries_on_its_own_cluster_and_frees_it(job):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_an_entrypoint_uses_the_bucket_and_gpus_that_exist(job):
-    entrypoint = workload(job)["spec"]["entrypoint"].strip()
-    assert "\n" not in entrypoint  # the submitter pastes it into a shell command
-    words = shlex.split(entrypoint)
-    assert words[:2] == ["omtseg", job]
-    assert all(path.startswith("s3://") for path in words[2 : 5 if job == "predict" else 4])
-    assert re.search("device[= ]cuda", entrypoint)
-    if job != "predict":
-        assert "--preset" in words
-        (workers,) = re.findall(r"train\.workers=(\d+)", entrypoint)
-        assert int(workers) <= workload("cluster")["spec"]["workerGroupSpecs"][-1]["maxReplicas"]
+def test_an_entrypoint_is_a_valid_command_that_its_cluster_can_serve(job):
+    spec = workload(job)["spec"]
+    assert "\n" not in spec["entrypoint"].strip()  # the submitter pastes it into a shell command
+    executable, verb, *words = shlex.split(spec["entrypoint"])
+    assert (executable, verb) == ("omtseg", job)
+    given = typer.main.get_command(app).commands[job].make_context(job, words).params
+    assert all(given[path].startswith("s3://") for path in given.keys() & {"model", "data", "run", "out"})
+    if job == "predict":
+        assert given["device"] == "cuda"
+        return
+    settings = layers.apply(layers.preset(given["preset"]), layers.parse_overrides(given["overrides"]))
+    check_settings(settings, trust_code=False)
+    (gpus,) = (group for group in spec["rayClusterSpec"]["workerGroupSpecs"] if group["groupName"] == "gpu")
+    assert settings.train.device == "cuda"
+    assert settings.train.workers <= gpus["maxReplicas"]
 
 
 def test_the_build_context_is_exactly_what_the_image_copies():

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import secrets
 import sys
 import tempfile
 import time
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from omtseg.config.process import INHERITED, PROCESS_SETTINGS
 from omtseg.errors import InputError
 
 NO_RAY = "OMTSEG_NO_RAY"
@@ -53,12 +55,12 @@ def connect(*, dashboard: bool = False) -> str | None:
     """Join the cluster that this process belongs to, or start a private one. Returns its dashboard's address."""
     address = None
     if not connected():
-        for name, value in (_QUIET if on_cluster() else _QUIET | _PRIVATE).items():
+        for name, value in (_QUIET if on_cluster() else _QUIET | _PRIVATE | PROCESS_SETTINGS).items():
             os.environ.setdefault(name, value)
         import ray
 
         if on_cluster():
-            context = ray.init(logging_level=logging.ERROR, log_to_driver=False)
+            context = ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env=_worker_environment())
         else:
             with _private_home():
                 context = ray.init(
@@ -71,6 +73,11 @@ def connect(*, dashboard: bool = False) -> str | None:
         address = context.dashboard_url
     configure_data()
     return address or None
+
+
+def _worker_environment() -> dict[str, dict[str, str]]:
+    """Our process settings, less any that the job sets itself, which Ray would call a conflict."""
+    return {"env_vars": {name: value for name, value in PROCESS_SETTINGS.items() if name not in INHERITED}}
 
 
 def configure_data() -> None:
@@ -93,10 +100,15 @@ def _private_home() -> Iterator[None]:
     folder = tempfile.TemporaryDirectory(prefix="omtseg-home-")
     atexit.register(folder.cleanup)
     home, marker = Path(folder.name), "ray_bootstrap_config.yaml"
-    if os.access(real, os.W_OK):
-        (real / ".ray").mkdir(exist_ok=True)  # so that the dashboard's token is where `ray get-auth-token` looks
+    token = real / ".ray" / "auth_token"  # where `ray get-auth-token` looks; Ray refuses to reach it through a link
+    if not token.exists() and os.access(real, os.W_OK):
+        token.parent.mkdir(mode=0o700, exist_ok=True)
+        token.touch(mode=0o600)
+        token.write_text(secrets.token_hex(32))
+    if token.exists():
+        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
     for entry in real.glob("*"):
-        if entry.name != marker:
+        if entry.name not in (marker, ".ray"):
             (home / entry.name).symlink_to(entry)
     (home / marker).write_text("{}")
     os.environ["HOME"] = str(home)

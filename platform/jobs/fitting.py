@@ -143,6 +143,8 @@ def _work(config: dict[str, Any]) -> None:
 
     job: FitJob = config["job"]
     torch.set_num_threads(config["cpus"])
+    if rank_and_world()[1] == 1:
+        torch.distributed.destroy_process_group()  # its rendezvous port listens on every interface, with no token
     torch.backends.cudnn.benchmark = True
     device = ray.train.torch.get_device() if config["gpus"] else torch.device("cpu")
     assert isinstance(device, torch.device)

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from omtseg.models.networks.head import logit_head
+
 
 def _unit(in_channels: int, out_channels: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
     padding = (kernel - stride + 1) // 2
@@ -54,9 +56,7 @@ class ResUNet(nn.Module):
         )
         self.up = nn.ModuleList(nn.ConvTranspose3d(coarse, fine, 2, 2, bias=False) for fine, coarse in pairwise(widths))
         self.merge = nn.ModuleList([nn.ReLU(inplace=True), *(Residual(width, units=1) for width in widths[1:-1])])
-        self.head = nn.Conv3d(widths[0], out_channels, 1)
-        assert self.head.bias is not None
-        nn.init.constant_(self.head.bias, -2.0)  # tumour is rare, and training starts faster for knowing it
+        self.head = logit_head(widths[0], out_channels, self.spatial_dims)
 
     def forward(self, x: Tensor) -> Tensor:
         skips = [self.stem(x)]

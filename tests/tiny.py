@@ -1,0 +1,28 @@
+"""Settings under which a whole run takes about a second."""
+
+import json
+
+from omtseg.jobs.run import Choices
+
+TINY = {
+    "omt.size": 16,
+    "omt.gammas": [1.75, 1.0],
+    "view.copies": 1,
+    "network.widths": [8, 8, 16],
+    "net0.gammas": [1.0],
+    "net0.epochs": 2,
+    "train.epochs": 3,
+    "train.device": "cpu",
+    "predict.orientations": 2,
+    "predict.maps": 1,
+}
+
+
+def tiny(overrides=None, preset="cpu"):
+    return Choices(preset, overrides={**TINY, **(overrides or {})})
+
+
+def tiny_arguments(overrides=None):
+    """The same, for the command line."""
+    pairs = {**TINY, **(overrides or {})}.items()
+    return ["--preset", "cpu", *(part for key, value in pairs for part in ("--set", f"{key}={json.dumps(value)}"))]

@@ -14,7 +14,7 @@ from omtseg.data.tables import write_csv
 from omtseg.errors import InputError, OmtsegError
 from omtseg.infer import scoring
 from omtseg.infer.scoring import CaseScores, Row
-from omtseg.jobs.fanout import fan_out
+from omtseg.jobs.fanout import explain, fan_out
 from omtseg.metrics.rules import Rule, rule_for_case, rule_named
 from omtseg.report import figure_path, recording
 from omtseg.report.figures import case_figure
@@ -47,6 +47,7 @@ class _Task:
     scans: CaseFiles | None
     rule: Rule
     figure: str
+    trust: bool
 
 
 def evaluate(
@@ -58,11 +59,13 @@ def evaluate(
     prediction_labels: str | None = None,
     rule: str | None = None,
     against: str | None = None,
+    trust: bool = False,
 ) -> Evaluation:
     """Write scores.csv, summary.csv, figures and report.html to `out`, with a comparison if `against` is given.
 
     `labels` is the scheme of the references, and `prediction_labels` that of predictions that do not state their own;
-    it defaults to `labels`. `rule` overrides the lesion-wise rule that each case's id implies.
+    it defaults to `labels`. `rule` overrides the lesion-wise rule that each case's id implies. `trust` skips the
+    check that refuses masks whose labels look permuted.
     """
     out = storage.absolute(out)
     settings = {"predictions": predictions, "truth": truth, "against": against}
@@ -83,6 +86,7 @@ def evaluate(
                 scans=scans.get(case),
                 rule=chosen_rule or rule_for_case(case),
                 figure=figure_path(out, case),
+                trust=trust,
             )
             for case, file in references.items()
         ]
@@ -147,32 +151,28 @@ def _score(task: _Task) -> list[CaseScores]:
     truth = drawn = None
     for file in task.predictions:
         try:
-            truth = truth or read_mask(task.truth.path, task.truth.scheme)
-            predicted = _read_prediction(file) if file else None
+            truth = truth or read_mask(task.truth.path, task.truth.scheme, trust=task.trust)
+            predicted = _read_prediction(file, task.trust) if file else None
             results.append(scoring.score_case(task.case, predicted, truth, task.rule))
             if len(results) == 1:
                 drawn = predicted, truth
         except Exception as error:  # One bad case must not stop the others.
-            results.append(scoring.failed_case(task.case, task.rule, _explained(error)))
+            results.append(scoring.failed_case(task.case, task.rule, explain(error)))
     try:
         if drawn:
             storage.write_bytes(task.figure, _picture(*drawn, task.scans))
         else:
             storage.remove(task.figure)
     except Exception as error:  # The scores stand without their picture.
-        results[0] = replace(results[0], message=f"{results[0].message} No picture: {_explained(error)}".lstrip())
+        results[0] = replace(results[0], message=f"{results[0].message} No picture: {explain(error)}".lstrip())
     return results
 
 
-def _read_prediction(file: MaskFile) -> Mask:
+def _read_prediction(file: MaskFile, trust: bool) -> Mask:
     try:
-        return read_mask(file.path, file.scheme)
+        return read_mask(file.path, file.scheme, trust=trust)
     except InputError as error:
         raise InputError(str(error).replace("--labels", "--prediction-labels")) from None
-
-
-def _explained(error: Exception) -> str:
-    return str(error) if isinstance(error, OmtsegError) else f"{type(error).__name__}: {error}"
 
 
 def _picture(predicted: Mask | None, truth: Mask, scans: CaseFiles | None) -> bytes:

@@ -47,6 +47,8 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         half = self.half_type(images.device)
+        if self.training and images.is_cpu and min(images.shape[2:]) <= 2 * self.stride:
+            half = None  # oneDNN's bfloat16 weight gradients are garbage where a level is one or two cells across
         images = images.to(half or torch.float32, memory_format=self.layout)
         with torch.autocast(images.device.type, half, enabled=half is not None):
             logits: list[Tensor] = [part(images) for part in self.parts]

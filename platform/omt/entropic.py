@@ -28,6 +28,7 @@ CELL_RATIO = 1.1  # a brain cell's side over a cube cell's
 BLUR_RATIO = 0.8  # √ε over a brain cell's side
 MAX_CELLS = 160  # along one axis, however far a speck lies from the brain
 MAX_EVALUATIONS = 120  # per level
+PATIENCE = 12
 MEMORY = 8
 FLOOR = 1e-300  # Kᵀv underflows far from all mass
 COARSEST_USABLE = 16  # a fallback below this many cube cells a side is too blurred to be called a map
@@ -37,7 +38,7 @@ COARSEST_USABLE = 16  # a fallback below this many cube cells a side is too blur
 class Brain:
     """A density in coordinates centred on its mass, in units of the cube's side."""
 
-    mass: Tensor  # (I, J, K), of total one
+    mass: Tensor  # (I, J, K)
     edges: list[Tensor]  # of the cells along each axis
     stretch: list[float]  # s = √12 · std along each axis: the linear map with the same spread
 
@@ -49,24 +50,24 @@ class Level:
         self.n = n
         self.stretch = brain.stretch
         self.epsilon = (BLUR_RATIO * CELL_RATIO / n) ** 2
-        self.centres, shares = [], []
+        self.edges, shares = [], []
         for edges, stretch in zip(brain.edges, brain.stretch, strict=True):
             # The blur along a squeezed axis is √s smaller, and cells must stay within it.
             cell = CELL_RATIO / n * math.sqrt(min(stretch, 1.0))
             first, last = float(edges[0]), float(edges[-1])
             count = min(math.ceil((last - first) / cell), MAX_CELLS)
             new = torch.linspace(first, last, count + 1, dtype=torch.float64, device=edges.device)
-            self.centres.append((new[1:] + new[:-1]) / 2)
+            self.edges.append(new)
             shares.append((overlaps(new, edges) / edges.diff()).to(brain.mass.dtype))
+        self.centres = [(edges[1:] + edges[:-1]) / 2 for edges in self.edges]
         mass = apply_axes(brain.mass, shares).double()
         self.mass = mass.div_(mass.sum())
-        self.to_cube = self.kernels(n)
-        self.to_brain = [kernel.T for kernel in self.to_cube]
+        self.to_cube = self.kernels(cube_axis(n, mass.device))
+        self.to_brain = [kernel.T.contiguous() for kernel in self.to_cube]
         self._build_preconditioner()
 
-    def kernels(self, n: int) -> list[Tensor]:
-        """K along each axis, (n, cells). Completing the square with s leaves the map alone and exponents small."""
-        y = cube_axis(n, self.mass.device)
+    def kernels(self, y: Tensor) -> list[Tensor]:
+        """K along each axis, (y, cells). Completing the square with s leaves the map alone and exponents small."""
         return [
             torch.exp(-((x - s * y[:, None]) ** 2) / (2 * s * self.epsilon))
             for x, s in zip(self.centres, self.stretch, strict=True)
@@ -98,22 +99,26 @@ class Level:
 
     def potential(self, u: Tensor, finer: "Level") -> Tensor:
         """ψ on a finer level's cube. The potential ε·ψ is what carries over."""
-        return apply_axes(u, self.kernels(finer.n)).log_().mul_(-self.epsilon / finer.epsilon)
+        return apply_axes(u, self.kernels(cube_axis(finer.n, u.device))).log_().mul_(-self.epsilon / finer.epsilon)
 
     def read_map(self, u: Tensor, size: int) -> Tensor:
-        """T at the centres of size³ cube cells: (3, size, size, size), float32."""
-        plain = self.kernels(size)
+        """T at the centres of size³ cube cells: (3, size, size, size), float32.
+
+        Every point is computed. Interpolating between fewer would be quicker, but folds where T bends sharply.
+        """
+        plain = self.kernels(cube_axis(size, u.device))
         weighted = [kernel * x for kernel, x in zip(plain, self.centres, strict=True)]
         points = torch.empty((3, size, size, size), dtype=torch.float32, device=u.device)
-        # Slabs keep the float64 intermediates in a CPU's cache.
-        slab = 8 if u.device.type == "cpu" else size
         partial = [(matrix @ u.flatten(1)).view(size, *u.shape[1:]) for matrix in (plain[0], weighted[0])]
+        last, weighted_last = plain[2].T.contiguous(), weighted[2].T.contiguous()
+        slab = 2 if u.device.type == "cpu" else size  # to stay in cache
         for start in range(0, size, slab):
             base, along_0 = (volume[start : start + slab] for volume in partial)
             plane = plain[1] @ base
-            total = plane @ plain[2].T
-            moments = (plain[1] @ along_0 @ plain[2].T, weighted[1] @ base @ plain[2].T, plane @ weighted[2].T)
-            for axis, moment in enumerate(moments):
+            total = plane @ last
+            for axis, moment in enumerate(
+                (plain[1] @ along_0 @ last, weighted[1] @ base @ last, plane @ weighted_last)
+            ):
                 points[axis, start : start + slab] = moment.div_(total)
         return points
 
@@ -130,6 +135,9 @@ def minimise(level: Level, psi: Tensor, tolerance: float) -> tuple[Tensor, float
     history: list[tuple[Tensor, Tensor, float]] = []
     evaluations = 1
     while residual >= tolerance and math.isfinite(residual) and evaluations < MAX_EVALUATIONS:
+        # The gradient's mean is the mass that underflow has put out of reach. No step brings that back.
+        if evaluations > PATIENCE and abs(float(gradient.mean())) >= tolerance:
+            break
         direction = _descent(level, gradient, history)
         slope = float(torch.dot(direction, gradient))
         step = 1.0
@@ -174,24 +182,16 @@ def solve_entropic(
     """
     side_mm = (int(torch.count_nonzero(density)) * math.prod(spacing_mm)) ** (1 / 3)
     voxel = [spacing / side_mm for spacing in spacing_mm]
-    brain, centre_voxels = _centre(density, voxel)
+    brain, centre_voxels = centred(density, voxel)
     # A level much finer than the cube would only cost time.
     schedule = (8, 16, 32, 64) if size > 64 else (12, 24, 48) if size > 32 else (8, 16, 32)
-    levels = [Level(brain, schedule[-1])]
-    pooled = Brain(
-        levels[0].mass.float(),
-        [_edges(x, e) for x, e in zip(levels[0].centres, brain.edges, strict=True)],
-        brain.stretch,
-    )
-    levels[:0] = [Level(pooled, n) for n in schedule[:-1]]
+    finest = Level(brain, schedule[-1])
+    levels = [*(Level(Brain(finest.mass, finest.edges, brain.stretch), n) for n in schedule[:-1]), finest]
 
     solved: list[tuple[Level, Tensor, float]] = []
     evaluations = 0
     for level in levels:
-        if solved:
-            psi = solved[-1][0].potential(solved[-1][1], level)
-        else:
-            psi = level.mass.new_zeros((level.n,) * 3)
+        psi = solved[-1][0].potential(solved[-1][1], level) if solved else level.mass.new_zeros((level.n,) * 3)
         u, residual, count = minimise(level, psi, TOLERANCE)
         evaluations += count
         if not residual < TOLERANCE:
@@ -211,11 +211,7 @@ def solve_entropic(
     )
 
 
-def _edges(centres: Tensor, outer: Tensor) -> Tensor:
-    return torch.cat([outer[:1], (centres[1:] + centres[:-1]) / 2, outer[-1:]])
-
-
-def _centre(density: Tensor, voxel: Sequence[float]) -> tuple[Brain, list[float]]:
+def centred(density: Tensor, voxel: Sequence[float]) -> tuple[Brain, list[float]]:
     """The density about its centre of mass, and that centre in voxels."""
     plane_JK = density.sum(0).double()
     edges, stretch, centre_voxels = [], [], []

@@ -26,15 +26,11 @@ def as_tensor(array: Tensor | npt.ArrayLike) -> Tensor:
     return torch.from_numpy(values)
 
 
-def contract_first(volume: Tensor, matrix: Tensor) -> Tensor:
-    """Apply `matrix` (A', A) to the first axis of (A, B, C), and move that axis last: (B, C, A')."""
-    return (volume.flatten(1).T @ matrix.T).view(*volume.shape[1:], -1)
-
-
 def apply_axes(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Apply one matrix (new length, old length) along each axis of a 3D volume."""
-    for matrix in matrices:
-        volume = contract_first(volume, matrix)
+    # Each product consumes the last axis and puts its result first. Nothing is copied, and BLAS likes this order.
+    for matrix in reversed(matrices):
+        volume = (matrix @ volume.flatten(0, 1).T).view(-1, *volume.shape[:2])
     return volume
 
 

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+import torch
+
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.data import shards
+from omtseg.data.case import read_case
+from omtseg.data.discovery import find_cases
+from omtseg.data.feed import Feed
+from omtseg.data.samples import rotation_by, training_samples
+from omtseg.data.scan import Scan
+from omtseg.data.views import VIEWS, build_view
+from omtseg.errors import InputError
+from omtseg.metrics import dice
+
+
+@pytest.fixture(scope="module")
+def case(phantoms):
+    return read_case(find_cases(str(phantoms)).cases[0], with_labels=True)
+
+
+def view_of(name, **more):
+    return build_view(layers.apply(Settings(), {"view.name": name, "omt.size": 48, "view.window": 32, **more}))
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("rotation", [None, rotation_by([20, -25, 10])])
+def test_a_tumour_survives_the_way_there_and_back(case, name, rotation):
+    view, scan, tumour = view_of(name), Scan.of(case, "zscore"), torch.from_numpy(case.depth > 0)
+    placement = view.place(scan, tumour if view.magnifies else None, 1.75, rotation)
+    # With the identity for a network, the view's own windows and slices must rebuild its input.
+    cube = view.infer(torch.clone, placement.to_cube(tumour[None]).float(), stride=16)
+    assert dice((view.restore(placement.state()).to_brain(cube)[0] >= 0.5).numpy(), tumour.numpy()) > 0.93
+
+
+def test_patches_keep_voxels_whole_and_pad_small_volumes(case):
+    scan = Scan.of(case, "zscore")
+    placement = view_of("patches", **{"view.window": 64}).place(scan, None, 0)
+    cube = placement.to_cube(scan.image)
+    assert min(cube.shape[1:]) >= 64
+    torch.testing.assert_close(placement.to_brain(cube), scan.image, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scaling", ["zscore", "robust", "minmax", "equalise"])
+def test_scaling_ignores_the_scanners_gain_and_survives_a_constant_channel(case, scaling):
+    from dataclasses import replace
+
+    image = case.image * 8
+    image[1] = case.brain
+    plain, other = Scan.of(case, scaling).image, Scan.of(replace(case, image=image), scaling).image
+    torch.testing.assert_close(other[0], plain[0])
+    assert other.isfinite().all()
+    inside = plain[0][case.brain]
+    measured = {"zscore": (inside.mean(), inside.std()), "robust": (inside.median(), 1)}
+    assert measured.get(scaling, (inside.min(), inside.max())) == pytest.approx((0, 1), abs=0.01)
+
+
+def test_the_label_never_shapes_a_cube(case):
+    from dataclasses import replace
+
+    view = view_of("omt", **{"omt.size": 16, "view.rotation_degrees": 30})
+    scan = Scan.of(case, "zscore")
+    one, other = (
+        list(training_samples(view, scan, labelled, scan.equalised**8, [1, 2], seed=1))
+        for labelled in (case, replace(case, depth=case.depth[::-1].copy()))
+    )
+    for (_, first), (_, second) in zip(one, other, strict=True):
+        assert torch.equal(first["image"], second["image"])
+        assert not torch.equal(first["depth"], second["depth"])
+
+
+def numbered_shards(folder, count):
+    paths = tuple(str(folder / f"{number}.parquet") for number in range(count))
+    for number, path in enumerate(paths):
+        images = [torch.full((8, 8, 8, 4), 10.0 * number + variant).half() for variant in range(2)]
+        shards.write_shard(path, [(1, {"image": image, "depth": torch.zeros(8, 8, 8).byte()}) for image in images])
+    return paths
+
+
+def test_batches_show_every_variant_and_do_not_depend_on_the_workers(tmp_path):
+    settings = layers.apply(Settings(), {"train.batch": 4})
+    feed = Feed(settings, settings.train, (1.0,), numbered_shards(tmp_path, 6), str(tmp_path))
+    whole = list(feed.batches(range(3)))
+    assert sorted(np.concatenate([b.images[:, 0, 0, 0, 0] for b in whole])) == [
+        10 * n + v for n in range(6) for v in (0, 1)
+    ]
+    halves = [next(feed.batches([2], rank, 2)) for rank in (0, 1)]
+    assert torch.equal(torch.cat([half.images for half in halves]), whole[2].images)
+    assert halves[0].seeds + halves[1].seeds == whole[2].seeds
+
+
+def test_damaged_and_newer_shards_are_never_read(tmp_path, monkeypatch):
+    numbered_shards(tmp_path, 2)
+    cut, altered = tmp_path / "0.parquet", tmp_path / "1.parquet"
+    cut.write_bytes(cut.read_bytes()[:-20])
+    assert not shards.is_whole(str(cut))
+    data = bytearray(altered.read_bytes())
+    data[150] ^= 1
+    altered.write_bytes(data)
+    for path in (cut, altered):
+        with pytest.raises(shards.DamagedShardError):
+            shards.read_sample(str(path), 0)
+    (path,) = numbered_shards(tmp_path, 1)
+    monkeypatch.setattr(shards, "FORMAT", 0)
+    with pytest.raises(InputError, match="Upgrade"):
+        shards.read_sample(path, 0)

@@ -192,15 +192,65 @@ def evaluate(
     rule: Annotated[str | None, Option(help="The lesion-wise rule, such as BraTS-GLI. By default, the id's.")] = None,
     labels: o.Labels = None,
     prediction_labels: o.Labels = None,
+    trust_names: o.TrustNames = False,
 ) -> None:
     """Score masks against references, into OUT/scores.csv."""
     from omtseg.jobs.evaluate import evaluate
 
     result = evaluate(
-        predictions, truth, out, labels=labels, prediction_labels=prediction_labels, rule=rule, against=against
+        predictions,
+        truth,
+        out,
+        labels=labels,
+        prediction_labels=prediction_labels,
+        rule=rule,
+        against=against,
+        trust=trust_names,
     )
     printing.evaluation(result)
     print(f"scores.csv, summary.csv and report.html are in {out}.")
+    printing.exit_on(result.failures)
+
+
+@app.command()
+def tune(
+    data: o.Data,
+    run: o.RunFolder,
+    space: Annotated[str, Option(metavar="FILE|NAME", help="A space file, or a shipped one such as dilation.")],
+    preset: o.Preset = None,
+    config: o.Config = None,
+    overrides: o.Overrides = None,
+    search: Annotated[str | None, Option(help="grid, random or optuna. By default, grid if the space has one.")] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="By default the whole grid, or else 20.")] = None,
+    seed: Annotated[int, Option(help="Of the search's random draws.")] = 0,
+    early_stopping: Annotated[bool, Option(help="Stop trials that fall behind, by ASHA.")] = True,
+    at_once: Annotated[int | None, Option(metavar="N", help="The most trials that run side by side.")] = None,
+    skip_bad: o.SkipBad = False,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+    trust_code: o.TrustCode = False,
+) -> None:
+    """Sweep settings, into RUN/trials.csv and RUN/best.yaml. Run it again to resume."""
+    from omtseg.tune.sweep import tune
+
+    result = tune(
+        data,
+        run,
+        space,
+        o.choices(preset, config, overrides),
+        o.reading(labels, channels, trust_names),
+        search=search,
+        trials=trials,
+        seed=seed,
+        early_stopping=early_stopping,
+        at_once=at_once,
+        skip_bad=skip_bad,
+        trust_code=trust_code,
+    )
+    printing.table(result.rows, ("trial", "status", "dice", "epochs", *result.swept))
+    if result.best is not None:
+        print(f"Trial {result.best} is best. best.yaml, trials.csv and report.html are in {run}.")
     printing.exit_on(result.failures)
 
 

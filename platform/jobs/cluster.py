@@ -7,10 +7,12 @@ import secrets
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from omtseg.config.process import INHERITED, PROCESS_SETTINGS
 from omtseg.errors import InputError
@@ -18,7 +20,12 @@ from omtseg.errors import InputError
 NO_RAY = "OMTSEG_NO_RAY"
 OBJECT_STORE_BYTES = 1 << 30  # for each two cores of a private cluster
 
-_QUIET = {"RAY_DATA_DISABLE_PROGRESS_BARS": "1", "RAY_TRAIN_ENABLE_STATE_TRACKING": "0"}
+_DRIVER = {
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives Ctrl-C could start a cluster that is not private
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each run, whose warnings nothing here reads
+}
 # Without these, even a private cluster reports usage and listens beyond loopback.
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -26,6 +33,8 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+
+_dashboard_wanted = False
 
 
 class NodeGroup(NamedTuple):
@@ -51,28 +60,42 @@ def local_cpus() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def want_dashboard() -> None:
+    """If a private cluster is started later, give it a dashboard."""
+    global _dashboard_wanted
+    _dashboard_wanted = True
+
+
 def connect(*, dashboard: bool = False) -> str | None:
     """Join the cluster that this process belongs to, or start a private one. Returns its dashboard's address."""
-    address = None
+    private = not (connected() or on_cluster())
+    for name, value in (_DRIVER | _PRIVATE | PROCESS_SETTINGS if private else _DRIVER).items():
+        os.environ.setdefault(name, value)
     if not connected():
-        for name, value in (_QUIET if on_cluster() else _QUIET | _PRIVATE | PROCESS_SETTINGS).items():
-            os.environ.setdefault(name, value)
-        import ray
-
-        if on_cluster():
-            context = ray.init(logging_level=logging.ERROR, log_to_driver=False, runtime_env=_worker_environment())
-        else:
-            with _private_home():
-                context = ray.init(
-                    address="local",
-                    include_dashboard=dashboard,
-                    object_store_memory=OBJECT_STORE_BYTES * min(max(local_cpus() // 2, 1), 8),
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                )
-        address = context.dashboard_url
+        _start(dashboard or _dashboard_wanted)
     configure_data()
-    return address or None
+    from ray._private.worker import get_dashboard_url
+
+    return get_dashboard_url() or None
+
+
+def _start(dashboard: bool) -> None:
+    import ray
+    from ray._private import ray_constants, worker
+
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if on_cluster():
+        try:
+            ray.init(runtime_env=_worker_environment(), **quiet)
+        except ConnectionError as error:
+            raise InputError(f"Cannot join the Ray cluster: {error} Correct RAY_ADDRESS, or unset it.") from None
+        return
+    # Ray reads this variable when it is imported, which a program that calls us may have done already.
+    ray_constants.ENABLE_RAY_CLUSTER = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] != "0"
+    worker._worker_logs_enabled = False  # the scheduler's advice is for those who run a cluster
+    store_bytes = OBJECT_STORE_BYTES * min(max(local_cpus() // 2, 1), 8)
+    with _private_home():
+        ray.init(address="local", include_dashboard=dashboard, object_store_memory=store_bytes, **quiet)
 
 
 def _worker_environment() -> dict[str, dict[str, str]]:
@@ -86,8 +109,10 @@ def configure_data() -> None:
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    for name in ("ray.data", "ray.train"):
+    for name in ("ray.data", "ray.train", "ray.tune"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    # Ray Data has no other way yet to limit how often it repeats a task that kills its worker.
+    warnings.filterwarnings("ignore", message="`ray_remote_args` is deprecated")
 
 
 @contextmanager
@@ -121,12 +146,24 @@ def _private_home() -> Iterator[None]:
 def node_groups() -> list[NodeGroup]:
     """The most that the cluster has, or that its autoscaler may add."""
     import ray
+
+    groups = _autoscaled() or [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return [NodeGroup(count, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for count, offer in groups]
+
+
+def _autoscaled() -> list[tuple[int, Any]]:
     from ray._private.state import state  # the autoscaler's limits have no public reader
 
-    groups = [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    if (config := state.get_cluster_config()) and config.node_group_configs:
-        groups = [(g.max_count if g.max_count >= 0 else 10**6, g.resources) for g in config.node_group_configs]
-    return [NodeGroup(count, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for count, offer in groups]
+    config = state.get_cluster_config()
+    groups = config.node_group_configs if config else ()
+    return [(group.max_count if group.max_count >= 0 else 10**6, group.resources) for group in groups]
+
+
+def has_shrunk() -> bool:
+    """Whether the cluster has lost a node that no autoscaler will replace."""
+    import ray
+
+    return not _autoscaled() and not all(node["Alive"] for node in ray.nodes())
 
 
 def slots(cpus: int, gpus: int = 0) -> int:
@@ -145,6 +182,19 @@ def require(workers: int, cpus: int, gpus: int, remedy: str) -> None:
         raise InputError(f"This needs {workers} worker(s) of {each}, and the cluster can hold only {room}. {remedy}")
 
 
+def on_this_node() -> dict[str, str]:
+    """A label selector for the caller's own node."""
+    import ray
+
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+def side_by_side(jobs: Sequence[Callable[[], object]], at_once: int) -> None:
+    """Run jobs in threads that Ctrl-C does not wait for. If one fails, the others finish before its error is raised."""
+    with ThreadPool(at_once) as threads:
+        threads.map(lambda job: job(), jobs, chunksize=1)
+
+
 class _Token:
     """An actor that does nothing but hold a name."""
 
@@ -154,9 +204,12 @@ def exclusive(name: str) -> Iterator[None]:
     """Let one process of this job in at a time. The lock is a named actor, so it dies with its holder."""
     import ray
 
+    lock: Any = ray.remote(_Token).options(
+        name=name, num_cpus=0, scheduling_strategy="DEFAULT", label_selector=on_this_node()
+    )
     while True:
         try:
-            token = ray.remote(_Token).options(name=name, num_cpus=0, scheduling_strategy="DEFAULT").remote()
+            token = lock.remote()
             break
         except ValueError:  # the name is taken
             time.sleep(0.5)

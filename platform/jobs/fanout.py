@@ -1,11 +1,15 @@
 """Run a function on many items: through Ray Data, or in this process when starting Ray would cost more."""
 
-import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
+from omtseg.data.storage import OutageError
 from omtseg.errors import OmtsegError
 from omtseg.jobs import cluster
 from omtseg.jobs.progress import progress
@@ -17,6 +21,7 @@ RAY_PAYS_FROM_SECONDS = 25.0  # of work; starting Ray and its workers costs abou
 TASK_SECONDS = 4.0
 WORKER_DEATHS = 3  # before an item is given up
 LOST = "the worker died each time that it took this case, most likely for lack of memory. Give the workers more."
+SAME_SOFTWARE = "Check that every node has the same omtseg and packages."
 
 
 @dataclass(frozen=True)
@@ -63,19 +68,25 @@ def stream(
     """Pass each item through `steps` on Ray Data. `lost` gives the result of an item that keeps killing its worker."""
     cluster.connect()
     cluster.require(1, 1, 0, "Add a node with CPUs.")
+    from ray.exceptions import RayError
+
     waiting = dict(enumerate(items))
-    # Tasks are short enough that the last ones end together.
-    per_task = max(1, min(int(TASK_SECONDS / seconds_each), len(items) // (8 * cluster.slots(1))))
     with progress(description, len(items)) as update:
-        # A dying worker takes a whole task with it, so a second pass gives each leftover a task of its own.
-        for size in (per_task if len(steps) == 1 else 1, 1):
-            for index, result in _run(steps, dict(waiting), size) if waiting else ():
-                if isinstance(result, _Raised):
-                    raise result.error
-                if index in waiting:
-                    del waiting[index]
-                    yield result
-                    update(len(items) - len(waiting))
+        try:
+            # A dying worker takes a whole task with it, and Ray Data does not say why. So leftovers go one by one.
+            for attempt in (partial(_streamed, seconds_each=seconds_each), _singly):
+                with closing(attempt(steps, waiting)) as results:
+                    for index, result in results:
+                        if isinstance(result, _Raised):
+                            raise result.error
+                        if index in waiting:
+                            del waiting[index]
+                            yield result
+                            update(len(items) - len(waiting))
+        except RayError as error:
+            raise OmtsegError(
+                f"{description} failed in Ray, through no fault of a case. {SAME_SOFTWARE}\n{error}"
+            ) from None
     if waiting and lost is None:
         raise OmtsegError(f"{description} failed for {len(waiting)} case(s): {LOST}")
     if lost is not None:
@@ -87,6 +98,14 @@ class _Raised:
     error: Exception
 
 
+def _applied(function: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return value if isinstance(value, _Raised) else function(value)
+    except Exception as error:
+        error.add_note(f"On a worker:\n{traceback.format_exc()}")
+        return _Raised(error)
+
+
 class _Apply:
     """Rows carry any Python value as bytes. These pickles pass only between this job's own processes."""
 
@@ -94,39 +113,87 @@ class _Apply:
         self.function = function
 
     def __call__(self, batch: Any) -> Any:
-        import pyarrow as pa
-
-        results = [pickle.dumps(self._result(pickle.loads(cell.as_buffer()))) for cell in batch["value"]]
-        return pa.table({"index": batch["index"], "value": pa.array(results, pa.large_binary())})
-
-    def _result(self, value: Any) -> Any:
-        try:
-            return value if isinstance(value, _Raised) else self.function(value)
-        except Exception as error:
-            return _Raised(error)
+        results = {}
+        for index, cell in zip(batch["index"].to_pylist(), batch["value"], strict=True):
+            results[index] = _applied(self.function, pickle.loads(cell.as_buffer()))
+            if isinstance(results[index], _Raised):
+                break  # the job is about to end, and in an outage each further item would wait for a minute
+        return _table(results)
 
 
-def _run(steps: Sequence[Step], items: Mapping[int, Any], per_task: int) -> Iterator[tuple[int, Any]]:
+def _table(values: Mapping[int, Any]) -> Any:
+    import pyarrow as pa
+
+    cells = pa.array([pickle.dumps(value) for value in values.values()], pa.large_binary())
+    return pa.table({"index": list(values), "value": cells})
+
+
+def _streamed(
+    steps: Sequence[Step], waiting: Mapping[int, Any], seconds_each: float
+) -> Generator[tuple[int, Any], None, None]:
+    """Results from Ray Data. `waiting` shrinks as the caller takes them, and failed tasks' items stay in it."""
+    from ray.exceptions import ObjectLostError
+
+    per_task = max(1, int(TASK_SECONDS / seconds_each)) if len(steps) == 1 else 1
+    for _ in range(WORKER_DEATHS if waiting else 0):
+        with suppress(ObjectLostError):  # a node was lost with results on it
+            for batch in _dataset(steps, waiting, per_task).iter_batches(batch_format="pyarrow", batch_size=None):
+                for index, value in zip(batch["index"].to_pylist(), batch["value"].to_pylist(), strict=True):
+                    yield index, pickle.loads(value)
+            return
+
+
+def _dataset(steps: Sequence[Step], items: Mapping[int, Any], per_task: int) -> Any:
     import ray.data
 
-    rows = [{"index": index, "value": pickle.dumps(item)} for index, item in items.items()]
-    dataset = ray.data.from_items(rows, override_num_blocks=math.ceil(len(rows) / per_task))
+    # Long tasks save scheduling. They shorten towards the end, so that the workers finish together.
+    blocks, queue, left, shares = [], iter(items.items()), len(items), 3 * cluster.slots(1)
+    while left:
+        blocks.append(_table(dict(islice(queue, max(1, min(per_task, left // shares))))))
+        left -= len(blocks[-1])
+    dataset: Any = ray.data.from_arrow(blocks)
     dataset.context.max_errored_blocks = -1
     options: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None}
     for step in steps:
         if step.gpus is None:
-            apply = _Apply(step.function).__call__
-            dataset = dataset.map_batches(apply, num_cpus=1, max_retries=WORKER_DEATHS, **options)
+            dataset = dataset.map_batches(_Apply(step.function).__call__, num_cpus=1, max_retries=1, **options)
         else:
             # The actors reserve no CPU, so they can never starve the steps that feed them.
-            pool = ray.data.ActorPoolStrategy(min_size=1, max_size=max(1, min(cluster.slots(1, 1), len(rows))))
-            actors = {"compute": pool, "num_gpus": step.gpus, "num_cpus": 0, "max_task_retries": WORKER_DEATHS}
+            pool = ray.data.ActorPoolStrategy(min_size=1, max_size=max(1, min(cluster.slots(1, 1), len(items))))
+            actors = {"compute": pool, "num_gpus": step.gpus, "num_cpus": 0, "max_task_retries": 1}
             dataset = dataset.map_batches(_Apply, fn_constructor_args=[step.function], **actors, **options)
-    for batch in dataset.iter_batches(**options):
-        for index, value in zip(batch["index"].to_pylist(), batch["value"].to_pylist(), strict=True):
-            yield index, pickle.loads(value)
+    return dataset
+
+
+def _singly(steps: Sequence[Step], waiting: Mapping[int, Any]) -> Generator[tuple[int, Any], None, None]:
+    """Results from one plain task an item. Those that kill their workers are left out; any other failure is raised."""
+    import ray
+    from ray import exceptions
+
+    deaths = (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError, exceptions.NodeDiedError)
+    gpus = max(step.gpus or 0 for step in steps)
+    task = ray.remote(_through).options(num_cpus=1, num_gpus=gpus, max_retries=WORKER_DEATHS - 1)
+    queue = iter(list(waiting.items()))
+    running: dict[Any, int] = {}
+    while True:
+        room = max(0, cluster.slots(1, int(gpus > 0)) - len(running)) or int(not running)
+        running |= {task.remote(steps, item): index for index, item in islice(queue, room)}
+        if not running:
+            return
+        done = ray.wait(list(running))[0][0]
+        index = running.pop(done)
+        with suppress(*deaths):
+            yield index, ray.get(done)
+
+
+def _through(steps: Sequence[Step], value: Any) -> Any:
+    for step in steps:
+        value = _applied(step.function, value)
+    return value
 
 
 def explain(error: Exception) -> str:
-    """What to tell the user about an error that ended one case."""
+    """What to tell the user about an error that ended one case. One that would end every case is raised again."""
+    if isinstance(error, OutageError | ImportError):
+        raise error
     return str(error) if isinstance(error, OmtsegError) else f"{type(error).__name__}: {error}"

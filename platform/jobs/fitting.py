@@ -1,6 +1,7 @@
 """Fit one network on Ray Train, fed by Ray Data."""
 
 import os
+import shutil
 import tempfile
 import time
 import uuid
@@ -9,15 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from omtseg.config.settings import Settings
 from omtseg.data import storage
 from omtseg.data.feed import Batch, Feed
-from omtseg.data.views import build_view
 from omtseg.errors import OmtsegError
 from omtseg.jobs import cluster
+from omtseg.jobs.fanout import SAME_SOFTWARE
+from omtseg.jobs.loading import LOADERS_PER_GPU, streamed
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import Run
 from omtseg.models import weights
@@ -29,9 +30,6 @@ from omtseg.models.trainer import Progress, Trainer
 STAGE_FORMAT = 1
 RESTARTS = 5
 REPORT_SECONDS = 3.0
-BLOCK_BYTES = 48 << 20  # of batches that one loading task returns
-BLOCKS_AT_ONCE = 2000  # in one Ray Dataset, whose planning time grows with their number
-LOADERS_PER_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,9 @@ def worker_size(settings: Settings, at_once: int = 1) -> tuple[int, int]:
     if not (gpus or train.cpus):
         largest = max(group.cpus for group in cluster.node_groups())
         cpus = next((n for n in range(largest, 0, -1) if cluster.slots(n) >= train.workers * at_once), 1)
-    cluster.require(train.workers, cpus, gpus, "Lower train.workers or train.cpus, set train.device, or add nodes.")
+    # The result does not depend on the number of workers, so those that survive a lost node can do it all.
+    fewest = 1 if cluster.has_shrunk() else train.workers
+    cluster.require(fewest, cpus, gpus, "Lower train.workers or train.cpus, set train.device, or add nodes.")
     return cpus, gpus
 
 
@@ -100,111 +100,109 @@ def capacity(settings: Settings) -> int:
         return 1
     cluster.connect()
     cpus, gpus = worker_size(settings, at_once=1 << 30)
-    return cluster.slots(cpus, gpus) // settings.train.workers
+    return max(1, cluster.slots(cpus, gpus) // settings.train.workers)
 
 
 def fit_network(job: FitJob, at_once: int = 1) -> None:
     """Train on the cluster. After a lost worker or node, start again from the last checkpoint."""
-    settings = job.feed.settings
     if not cluster.ray_allowed():
-        fit_here(job, pick_device(settings.train.device))
-        storage.remove_tree(job.feed.cache)
+        _fit_and_tidy(job, pick_device(job.feed.settings.train.device))
         return
     cluster.connect()
-    from ray.train import RunConfig, ScalingConfig, TrainingFailedError
-    from ray.train.torch import TorchTrainer
+    from ray.exceptions import RayActorError
+    from ray.train import TrainingFailedError
+    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
     failures, furthest = 0, 0
-    while True:
-        cpus, gpus = worker_size(settings, at_once)
-        scaling = ScalingConfig(
-            num_workers=settings.train.workers, use_gpu=bool(gpus), resources_per_worker={"CPU": cpus}
+    while job.run.read("networks", job.key, "stage.json") is None:
+        try:
+            # In the main thread, Ray Train would turn Ctrl-C into a successful exit.
+            cluster.side_by_side([partial(_fit_on_ray, job, at_once)], 1)
+            return
+        except (TrainingFailedError, RayActorError) as error:
+            causes = _causes(error)
+        if isinstance(causes[0], WorkerGroupStartupTimeoutError):
+            say("Waiting for the cluster to free or add the training workers' CPUs and GPUs.")
+            continue
+        _raise_if_lasting(causes)
+        step = (job.run.read("networks", job.key, "progress.json") or {}).get("step", 0)
+        failures, furthest = 1 if step > furthest else failures + 1, max(step, furthest)
+        reason = f"{type(causes[0]).__name__}: {causes[0]}"
+        if failures >= RESTARTS:
+            raise OmtsegError(f"Training failed {failures} times at the same place. {reason}")
+        say(f"A training worker was lost ({reason.splitlines()[0][:200]}). Starting again from the last checkpoint.")
+
+
+def _causes(error: Exception) -> list[BaseException]:
+    """The errors that Ray Train has wrapped: the workers' own, or else its controller's."""
+    failures = getattr(error, "worker_failures", {}).values() or [getattr(error, "controller_failure", error)]
+    return [getattr(failure, "_base_exc", failure) for failure in failures]
+
+
+def _raise_if_lasting(causes: list[BaseException]) -> None:
+    """Raise any failure that a restart would only repeat."""
+    for cause in causes:
+        if isinstance(cause, OmtsegError):
+            raise cause from None
+        if isinstance(cause, ImportError):
+            raise OmtsegError(f"A training worker could not start: {cause}. {SAME_SOFTWARE}")
+        if isinstance(cause, torch.OutOfMemoryError):
+            raise OmtsegError("A GPU ran out of memory. Lower the batch, or share it among more train.workers.")
+
+
+def _fit_on_ray(job: FitJob, at_once: int) -> None:
+    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    wanted = job.feed.settings.train.workers
+    cpus, gpus = worker_size(job.feed.settings, at_once)
+    room = min(wanted, cluster.slots(cpus, gpus))
+    workers = max((count for count in range(1, room + 1) if job.feed.schedule.batch % count == 0), default=1)
+    if workers < wanted:
+        say(f"The cluster has lost a node, so {workers} worker(s) will share the batch in place of {wanted}.")
+    # One worker needs no process group, whose rendezvous port listens on every interface and has no token.
+    kind: Any = DataParallelTrainer
+    if workers > 1:
+        from ray.train.v2.torch.torch_trainer import TorchTrainer
+
+        kind = TorchTrainer
+    scaling = ScalingConfig(num_workers=workers, use_gpu=bool(gpus), resources_per_worker={"CPU": cpus})
+    # Checkpoints go through our own storage, so Ray Train's folder holds nothing to keep.
+    with tempfile.TemporaryDirectory(prefix="omtseg-train-", ignore_cleanup_errors=True) as scratch:
+        config = RunConfig(
+            name=f"omtseg-{job.key}-{uuid.uuid4().hex[:6]}",
+            storage_path=scratch,
+            # Every retry is ours, so that each one looks again at what the cluster can hold.
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
         )
-        # Checkpoints go through our own storage, so Ray Train's folder holds nothing to keep.
-        with tempfile.TemporaryDirectory(prefix="omtseg-train-", ignore_cleanup_errors=True) as scratch:
-            config = RunConfig(name=f"omtseg-{job.key}-{uuid.uuid4().hex[:6]}", storage_path=scratch)
-            try:
-                loop = {"job": job, "cpus": cpus, "gpus": gpus}
-                TorchTrainer(_work, train_loop_config=loop, scaling_config=scaling, run_config=config).fit()
-                return
-            except TrainingFailedError as error:
-                for cause in getattr(error, "worker_failures", {}).values():
-                    if isinstance(cause := getattr(cause, "_base_exc", cause), OmtsegError):
-                        raise cause from None
-                step = (job.run.read("networks", job.key, "progress.json") or {}).get("step", 0)
-                failures, furthest = 1 if step > furthest else failures + 1, max(step, furthest)
-                if failures >= RESTARTS:
-                    raise OmtsegError(f"Training failed {failures} times at the same place. {error}") from None
-                say("A training worker was lost. Starting again from the last checkpoint.")
+        # A closure reaches only the workers. A config would make the controller import PyTorch too.
+        kind(lambda: _work(job, cpus, gpus), scaling_config=scaling, run_config=config).fit()
 
 
-def _work(config: dict[str, Any]) -> None:
-    import ray.train.torch
-
-    job: FitJob = config["job"]
-    torch.set_num_threads(config["cpus"])
-    if rank_and_world()[1] == 1:
-        torch.distributed.destroy_process_group()  # its rendezvous port listens on every interface, with no token
+def _work(job: FitJob, cpus: int, gpus: int) -> None:
+    torch.set_num_threads(cpus)
     torch.backends.cudnn.benchmark = True
-    device = ray.train.torch.get_device() if config["gpus"] else torch.device("cpu")
-    assert isinstance(device, torch.device)
+    device = torch.device("cpu")
+    if gpus:
+        import ray.train.torch
+
+        device = ray.train.torch.get_devices()[0]
+        torch.cuda.set_device(device)
     # Fresh maps cost more than a training step, so they get a loader for each core.
-    loaders = LOADERS_PER_GPU if config["gpus"] else config["cpus"] if job.feed.settings.train.fresh_views else 1
-    fit_here(job, device, partial(_stream, job.feed, loaders))
-    storage.remove_tree(job.feed.cache)
+    loaders = LOADERS_PER_GPU if gpus else cpus if job.feed.settings.train.fresh_views else 1
+    _fit_and_tidy(job, device, partial(streamed, job.feed, loaders))
 
 
-def _stream(feed: Feed, loaders: int, first_step: int) -> Iterator[Batch]:
-    """This worker's batches, decoded ahead of time by Ray Data tasks on its own node, where the cache is."""
-    import ray
-    import ray.data
-
-    cluster.configure_data()
-    rank, world = rank_and_world()
-    view = build_view(feed.settings)
-    shape = (feed.schedule.batch // world, *[view.side] * view.spatial_dims)
-    channels = len(feed.settings.data.modalities)
-    block_steps = max(1, BLOCK_BYTES // (int(np.prod(shape)) * (2 * channels + 1)))
-    last = feed.schedule.epochs * feed.steps_per_epoch
-    for start in range(first_step, last, block_steps * BLOCKS_AT_ONCE):
-        steps = range(start, min(start + block_steps * BLOCKS_AT_ONCE, last))
-        blocks = -(-len(steps) // block_steps)
-        dataset = ray.data.from_items([{"block": block} for block in range(blocks)], override_num_blocks=blocks)
-        dataset.context.execution_options.preserve_order = True
-        dataset = dataset.map_batches(
-            partial(_load, feed, steps, block_steps, rank, world),
-            batch_size=None,
-            compute=ray.data.TaskPoolStrategy(size=loaders),
-            num_cpus=0,  # the workers may hold every CPU, and a loader that asked for one would wait for ever
-            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-        )
-        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
-            for row in range(len(block)):
-                if error := block["error"][row].as_py():
-                    raise OmtsegError(error)
-                images, depths = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
-                yield Batch(
-                    torch.tensor(images).view(*shape, -1), torch.tensor(depths).view(shape), block["seeds"][row].as_py()
-                )
-
-
-_COLUMNS = {"images": np.float16, "depths": np.uint8}
-
-
-def _load(feed: Feed, steps: range, block_steps: int, rank: int, world: int, rows: Any) -> Any:
-    import pyarrow as pa
-
-    torch.set_num_threads(1)
-    wanted = [step for block in rows["block"].tolist() for step in steps[block * block_steps :][:block_steps]]
+def _fit_and_tidy(
+    job: FitJob, device: torch.device, batches_from: Callable[[int], Iterator[Batch]] | None = None
+) -> None:
     try:
-        batches = list(feed.batches(wanted, rank, world))
-    except (OmtsegError, FileNotFoundError) as error:
-        return pa.table({"error": [f"A shard could not be read: {error}"]})
-    columns = {
-        name: pa.array([getattr(b, name).numpy().data.cast("B") for b in batches], pa.large_binary())
-        for name in _COLUMNS
-    }
-    return pa.table({**columns, "seeds": [batch.seeds for batch in batches], "error": [""] * len(batches)})
+        fit_here(job, device, batches_from)
+    except FileNotFoundError as error:
+        if job.feed.cache in str(error):
+            raise  # another run on this node finished and took its copies with it, which a restart mends
+        raise OmtsegError(f"A file was removed during training ({error}). Run the command again.") from None
+    shutil.rmtree(job.feed.cache, ignore_errors=True)  # this node's other workers remove it at the same time
 
 
 def cache_folder(key: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from omtseg.data.case import Case
 from omtseg.data.files import CaseFiles
+from omtseg.data.storage import StorageError
 from omtseg.data.views import build_view
 from omtseg.infer.result import Segmentation, finish
 from omtseg.infer.segmenter import Segmenter
@@ -45,7 +46,9 @@ class Segmenting(ABC):
         seconds_each = 0.5 + passes * (0.02 if view.magnifies and view.side <= 64 else 1.0)
         lost = partial(_failed, message=LOST)
         gpus = 0.0
-        if uses_ray(len(cases), seconds_each) or (cluster.on_cluster() and self.device == "cuda"):
+        # Even one case must leave a head that has no GPU.
+        in_cluster = cluster.on_cluster() or (cluster.ray_allowed() and cluster.connected())
+        if uses_ray(len(cases), seconds_each) or (in_cluster and self.device == "cuda"):
             cluster.connect()
             if cluster.wants_gpu(self.device):
                 cluster.require(1, 1, 1, "Add a GPU node, or choose the device cpu.")
@@ -76,7 +79,7 @@ class Segmenting(ABC):
             work = Work.start(begun[0], self.description.settings, self.description.members, device)
             return _State(files, work, begun[1], time.monotonic() - started)
         except Exception as error:  # one bad case never stops a batch
-            return _failed(files, explain(error))
+            return _blamed(files, error)
 
     def _advance(self, step: str, state: "_State | Row") -> "_State | Row":
         if isinstance(state, dict):
@@ -90,7 +93,7 @@ class Segmenting(ABC):
                 return self.end(result, state.carried)
             segmenter.forward(state.work) if segmenter else state.work.project()
         except Exception as error:
-            return _failed(state.files, explain(error))
+            return _blamed(state.files, error)
         state.seconds += time.monotonic() - started
         return state
 
@@ -101,6 +104,13 @@ class _State:
     work: Work
     carried: Any
     seconds: float
+
+
+def _blamed(files: CaseFiles, error: Exception) -> Row:
+    """The case's row. Storage that refuses anything but the case's own files would refuse every case, so it raises."""
+    if isinstance(error, StorageError) and not any(path in str(error) for path in files.scan_paths):
+        raise error
+    return _failed(files, explain(error))
 
 
 def _failed(files: CaseFiles, message: str) -> Row:

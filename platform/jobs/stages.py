@@ -128,7 +128,7 @@ class Pipeline:
     def _fit(self, key: str, for_net0: bool, net0: Stage | None, until: float) -> None:
         study, run, recipe = self.study, self.study.run, self._recipe(for_net0, net0)
         training, validation = study.training(self.fold), study.validation(self.fold)
-        with self._exclusive(recipe.key(validation=False)):
+        with self._exclusive(recipe.key(validation=False)), self._exclusive(recipe.key(validation=True)):
             if failures := write_shards(run, recipe, training, validation):
                 raise InputError(f"{len(failures)} case(s) could not be prepared:{listed(failures)}")
         schedule = self.settings.net0 if for_net0 else self.settings.train

@@ -1,6 +1,5 @@
 """`prepare` and `train`: every unfinished stage of a run, up to RUN/model."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,8 +104,7 @@ def train(
                 for pipeline in pipelines:
                     pipeline.run()
             else:
-                with ThreadPoolExecutor(at_once) as threads:
-                    list(threads.map(Pipeline.run, pipelines))
+                cluster.side_by_side([pipeline.run for pipeline in pipelines], at_once)
         finally:
             history = [row for number in numbers for row in Pipeline(study, fitted, number).history()]
             if history:

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from omtseg.jobs.run import Run
 
 POLL_SECONDS = 2.0
 CURVE_SECONDS = 30.0
+HPARAM_METRICS = ("final_dice", "dice", "loss")
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def watching(run: Run, key: str, name: str, steps: int) -> Iterator[None]:
     curves = run.path("tensorboard", f"{name.replace(' ', '-')}-{key[:6]}")
 
     def watch() -> None:
-        written, written_at = 0, time.monotonic()
+        written_at = time.monotonic()
         with progress(f"Training {name}", steps) as update:
             while True:
                 last = done.wait(POLL_SECONDS)
@@ -32,9 +33,9 @@ def watching(run: Run, key: str, name: str, steps: int) -> Iterator[None]:
                     if state := run.read("networks", key, "progress.json"):
                         history = state["history"]
                         update(state["step"], _remark(history), state["steps"])
-                        if history[written:] and (last or time.monotonic() - written_at > CURVE_SECONDS):
-                            _write_curves(curves, history[written:])
-                            written, written_at = len(history), time.monotonic()
+                        if last or time.monotonic() - written_at > CURVE_SECONDS:
+                            _add_curves(curves, history)
+                            written_at = time.monotonic()
                 if last:
                     return
 
@@ -52,19 +53,31 @@ def _remark(history: Sequence[dict[str, Any]]) -> str:
         return ""
     last = history[-1]
     dice = [f"validation Dice {row['dice']:.3f}, " for row in history if "dice" in row]
-    return f"loss {last['loss']:.3f}, {''.join(dice[-1:])}{last['data_wait_seconds'] / last['seconds']:.0%} waiting for data"
+    waited = last["data_wait_seconds"] / last["seconds"]
+    return f"loss {last['loss']:.3f}, {''.join(dice[-1:])}{waited:.0%} waiting for data"
 
 
-def _write_curves(folder: str, rows: Sequence[dict[str, Any]]) -> None:
-    """Add one events file, since an object store cannot append."""
+def _add_curves(folder: str, history: Sequence[dict[str, Any]]) -> None:
+    """An object store cannot append, so new epochs go in a new file, which is named after the last of them."""
+    endings = [path.rpartition(".")[2] for path in storage.list_files(folder)]
+    written = max((int(ending) for ending in endings if ending.isdigit()), default=0)
+    if history[written:]:
+        write_events(folder, len(history), history[written:])
+
+
+def write_events(
+    folder: str, number: int, rows: Sequence[Mapping[str, Any]], hyperparameters: Mapping[str, Any] | None = None
+) -> None:
+    """Write one TensorBoard file: a curve for each column of `rows` by epoch, and a row of the HParams table."""
     from tensorboardX import SummaryWriter
+    from tensorboardX.summary import hparams
 
-    if rows[0]["epoch"] == 1:
-        storage.remove_tree(folder)  # a resumed run writes its whole history again
     with tempfile.TemporaryDirectory() as scratch:
         with SummaryWriter(scratch) as writer:
+            for summary in hparams(dict(hyperparameters), dict.fromkeys(HPARAM_METRICS)) if hyperparameters else ():
+                writer.file_writer.add_summary(summary)
             for row in rows:
-                for tag in row.keys() - {"epoch", "step"}:
+                for tag in row.keys() - {"epoch", "step", "fold", "network"}:
                     writer.add_scalar(tag, row[tag], row["epoch"])
         data = next(Path(scratch).iterdir()).read_bytes()
-    storage.write_bytes(storage.join(folder, f"events.out.tfevents.{rows[0]['epoch']:010d}"), data)
+    storage.write_bytes(storage.join(folder, f"events.out.tfevents.{number:010d}"), data)

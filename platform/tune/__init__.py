@@ -1,0 +1,1 @@
+"""Sweeps over any setting, on Ray Tune."""

@@ -1,0 +1,94 @@
+"""A training worker's batches, decoded ahead of time by Ray Data tasks on its own node, where the cache is."""
+
+import math
+import queue
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from omtseg.data.feed import Batch, Feed
+from omtseg.data.views import build_view
+from omtseg.errors import OmtsegError
+from omtseg.jobs import cluster
+from omtseg.models.distributed import rank_and_world
+
+BLOCK_BYTES = 48 << 20  # of batches that one loading task returns
+BLOCKS_AT_ONCE = 2000  # in one Ray Dataset, whose planning time grows with their number
+OWN_BLOCKS = 4  # that a worker loads itself, during the seconds that Ray Data takes to start
+LOADERS_PER_GPU = 4
+
+_COLUMNS = {"images": np.float16, "depths": np.uint8}
+
+
+def streamed(feed: Feed, loaders: int, first_step: int) -> Iterator[Batch]:
+    """This worker's share of each batch, from `first_step` to the end of the schedule."""
+    rank, world = rank_and_world()
+    view = build_view(feed.settings)
+    shape = (feed.schedule.batch // world, *[view.side] * view.spatial_dims)
+    block_steps = max(1, BLOCK_BYTES // (math.prod(shape) * (2 * len(feed.settings.data.modalities) + 1)))
+    steps = range(first_step, feed.schedule.epochs * feed.steps_per_epoch)
+    own, later = steps[: OWN_BLOCKS * block_steps], steps[OWN_BLOCKS * block_steps :]
+    ready: queue.Queue[Any] = queue.Queue(maxsize=1)
+    if later:
+        threading.Thread(target=_pump, args=(_blocks(feed, later, block_steps, loaders), ready), daemon=True).start()
+    yield from feed.batches(own, rank, world)
+    while later and (block := ready.get()) is not None:
+        if isinstance(block, Exception):
+            raise block
+        if "error" in block.column_names:
+            raise OmtsegError(block["error"][0].as_py())
+        for row in range(len(block)):
+            images, depths = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
+            seeds = block["seeds"][row].as_py()
+            yield Batch(torch.tensor(images).view(*shape, -1), torch.tensor(depths).view(shape), seeds)
+
+
+def _pump(blocks: Iterator[Any], ready: "queue.Queue[Any]") -> None:
+    try:
+        for block in blocks:
+            ready.put(block)
+        ready.put(None)
+    except Exception as error:
+        ready.put(error)
+
+
+def _blocks(feed: Feed, steps: range, block_steps: int, loaders: int) -> Iterator[Any]:
+    import ray.data
+
+    cluster.configure_data()
+    for start in range(0, len(steps), block_steps * BLOCKS_AT_ONCE):
+        part = steps[start : start + block_steps * BLOCKS_AT_ONCE]
+        rows = [{"first": first} for first in part[::block_steps]]
+        dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
+        options = dataset.context.execution_options
+        options.preserve_order = True
+        # Every worker has a stream of its own, and each would otherwise fill its share of the whole cluster's store.
+        options.resource_limits = options.resource_limits.copy(object_store_memory=(2 * loaders + 2) * BLOCK_BYTES)
+        dataset = dataset.map_batches(
+            partial(_load, feed, block_steps, part.stop, *rank_and_world()),
+            batch_size=None,
+            compute=ray.data.TaskPoolStrategy(size=loaders),
+            num_cpus=0,  # the workers may hold every CPU, and a loader that asked for one would wait for ever
+            label_selector=cluster.on_this_node(),
+        )
+        yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+
+
+def _load(feed: Feed, block_steps: int, last: int, rank: int, world: int, rows: Any) -> Any:
+    import pyarrow as pa
+
+    torch.set_num_threads(1)
+    steps = [step for first in rows["first"].tolist() for step in range(first, min(first + block_steps, last))]
+    try:
+        batches = list(feed.batches(steps, rank, world))
+    except OmtsegError as error:
+        return pa.table({"error": [str(error)]})
+    columns = {
+        name: pa.array([getattr(b, name).numpy().data.cast("B") for b in batches], pa.large_binary())
+        for name in _COLUMNS
+    }
+    return pa.table({**columns, "seeds": [batch.seeds for batch in batches]})

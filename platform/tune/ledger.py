@@ -1,0 +1,126 @@
+"""A sweep's trials, as JSON files and as the tables, curves and best.yaml that are made from them."""
+
+import json
+from typing import Any
+
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.data import storage
+from omtseg.data.labels import REGIONS
+from omtseg.data.tables import write_csv
+from omtseg.errors import InputError
+from omtseg.jobs.progress import say
+from omtseg.jobs.run import PLACEMENT_KEYS, Run
+from omtseg.jobs.watching import write_events
+from omtseg.tune.search import Search
+from omtseg.tune.trial import QUARTERS, Trial
+
+
+class Ledger:
+    """Only the command's own process writes here. `key` names all that the trials' results depend on."""
+
+    def __init__(self, run: Run, key: str, search: Search, settings: Settings) -> None:
+        self.run, self.key, self.search, self.settings = run, key, search, settings
+        self.trials: list[Trial] = []
+        while (saved := run.read(*self._file(len(self.trials)))) is not None:
+            try:
+                self.trials.append(Trial.model_validate(saved))
+            except ValueError:
+                path = run.path(*self._file(len(self.trials)))
+                raise InputError(f"{path} is damaged. Delete it, and its trial will be done again.") from None
+        # Interrupted and failed trials come first. They go on from their checkpoints.
+        self._again = [trial for trial in self.trials if trial.status in ("running", "failed")]
+
+    def _file(self, number: int) -> tuple[str, ...]:
+        return "sweeps", self.key, f"trial-{number}.json"
+
+    @property
+    def left(self) -> int:
+        """How many trials are yet to start."""
+        return len(self._again) + max(0, self.search.trials - len(self.trials))
+
+    def start_next(self) -> Trial:
+        if self._again:
+            number, values = (earlier := self._again.pop(0)).number, earlier.values
+        else:
+            number, values = len(self.trials), self.search.propose(self.trials)
+        trial = Trial(number=number, values=values)
+        say(f"Trial {number} starts: {', '.join(f'{key}={value}' for key, value in _shown(trial).items())}")
+        self._save(trial)
+        return trial
+
+    def record(self, trial: Trial, *, stop: bool = False) -> None:
+        """Take a trial's news, at a rung or at its end. `stop` says that ASHA ends it there."""
+        if trial.status == "running":
+            rung = max(trial.rungs)
+            news = (
+                f"validation Dice {trial.rungs[rung]:.4f} after {rung / QUARTERS:.0%} of its training, without voting"
+            )
+            if stop:
+                trial = trial.model_copy(update={"status": "stopped", "message": news})
+        else:
+            news = trial.message or f"validation Dice {trial.dice:.4f}"
+        say(f"Trial {trial.number} {trial.status}: {news}")
+        if trial.status in ("finished", "stopped"):
+            rows = [dict(row) for row in trial.main_history]
+            if trial.regions:
+                rows[-1]["final_dice"] = trial.dice
+            folder = self.run.path("tensorboard", f"sweep-{self.key[:6]}", f"trial-{trial.number}")
+            write_events(folder, 0, rows, _shown(trial))
+        self._save(trial)
+
+    def _save(self, trial: Trial) -> None:
+        storage.write_json(self.run.path(*self._file(trial.number)), trial.model_dump(mode="json"))
+        self.trials[trial.number : trial.number + 1] = [trial]
+        self.write_tables()
+
+    def best(self) -> Trial | None:
+        """The finished trial with the highest Dice. A tie goes to the earliest."""
+        return max((trial for trial in self.trials if trial.regions), key=lambda trial: trial.dice or 0, default=None)
+
+    def swept_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for trial in self.trials for key in layers.flatten(trial.values)))
+
+    def rows(self) -> list[dict[str, Any]]:
+        blanks = dict.fromkeys(self.swept_keys())
+        return [
+            {"trial": trial.number, "status": trial.status, "dice": trial.dice, "epochs": len(trial.main_history)}
+            | blanks
+            | _shown(trial)
+            | {f"dice_{region}": trial.regions.get(region) for region in REGIONS}
+            | {"message": trial.message}
+            for trial in self.trials
+        ]
+
+    def write_tables(self) -> None:
+        write_csv(self.run.path("trials.csv"), self.rows())
+        if best := self.best():
+            storage.write_bytes(self.run.path("best.yaml"), self._config(best))
+        else:
+            storage.remove(self.run.path("best.yaml"))  # that of an earlier sweep would mislead
+
+    def write_history(self) -> None:
+        """A Net0 that trials share is listed once, under the first of them."""
+        rows: list[dict[str, Any]] = []
+        net0s = []
+        for trial in self.trials:
+            net0 = [row for row in trial.history if row["network"] == "net0"]
+            rows += [{"trial": trial.number, **row} for row in ([] if net0 in net0s else net0) + trial.main_history]
+            net0s.append(net0)
+        if rows:
+            write_csv(self.run.path("history.csv"), rows)
+
+    def _config(self, best: Trial) -> bytes:
+        """Every setting, so that the file means the same under any preset. Where to compute is left to its user."""
+        settings = layers.apply(self.settings, best.values)
+        values = layers.flatten(settings.model_dump(mode="json"))
+        nearest = min(layers.preset_names(), key=lambda name: len(layers.differences(layers.preset(name), settings)))
+        first = {"preset": nearest} | dict.fromkeys(layers.differences(self.settings, settings))
+        kept = {key: value for key, value in (first | values).items() if key not in PLACEMENT_KEYS}
+        return f"# Trial {best.number}, with a validation Dice of {best.dice}.\n".encode() + layers.to_yaml(kept)
+
+
+def _shown(trial: Trial) -> dict[str, Any]:
+    """The trial's values as cells: numbers and names as they are, and anything else as `--set` takes it."""
+    values = layers.flatten(trial.values).items()
+    return {key: value if isinstance(value, str | int | float) else json.dumps(value) for key, value in values}

@@ -1,0 +1,86 @@
+"""One trial: a pipeline that pauses at ASHA's rungs, and is then scored as `train` would score it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.errors import OmtsegError
+from omtseg.jobs.publishing import mean_scores, score_folds
+from omtseg.jobs.stages import Pipeline
+from omtseg.jobs.study import Study, with_spacing
+from omtseg.tune.space import Values
+
+QUARTERS = 4  # of the main network's schedule, the unit of a rung
+RUNGS = (1, 2)
+
+
+class Trial(BaseModel):
+    """What is known of a trial, as its JSON file holds it."""
+
+    number: int
+    values: Values
+    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    rungs: dict[int, float] = {}  # one network's validation Dice, by quarters of its schedule
+    regions: dict[str, float] = {}  # the finished model's validation Dice, with voting and clean-up
+    message: str = ""
+    history: list[dict[str, Any]] = []
+
+    @property
+    def dice(self) -> float | None:
+        """The objective. Only a finished trial has one."""
+        return round(fmean(self.regions.values()), 4) if self.regions else None
+
+    @property
+    def main_history(self) -> list[dict[str, Any]]:
+        return [row for row in self.history if row["network"] == "main"]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What all of a sweep's trials have in common."""
+
+    study: Study
+    settings: Settings
+    early_stopping: bool
+    at_once: int = 1
+
+    def pipeline(self, values: Values) -> Pipeline:
+        settings = with_spacing(layers.apply(self.settings, values), self.study.training(None))
+        return Pipeline(self.study, settings, at_once=self.at_once)
+
+    def run(self, trial: Trial) -> Iterator[Trial]:
+        """Yield the trial at each rung, where nothing of it is running and it may be dropped, and then at its end."""
+        trial = Trial(number=trial.number, values=trial.values)
+        try:
+            pipeline = self.pipeline(trial.values)
+            for rung in RUNGS if self.early_stopping else ():
+                if (dice := self._dice_at(pipeline, rung / QUARTERS, trial)) is None:
+                    break
+                trial.rungs = trial.rungs | {rung: dice}
+                yield trial.model_copy()
+            fold = pipeline.run()
+            trial.history = pipeline.history()
+            rows = score_folds(self.study, pipeline.settings, [fold], self.study.validation(None), figures=False)
+            trial.status, trial.regions = "finished", mean_scores(rows).dice
+        except Exception as error:  # one failed trial never stops the rest
+            trial.status = "failed"
+            trial.message = str(error) if isinstance(error, OmtsegError) else f"{type(error).__name__}: {error}"
+        yield trial
+
+    def _dice_at(self, pipeline: Pipeline, share: float, trial: Trial) -> float | None:
+        """Train to this share of the schedule, and return the validation Dice there. None if that is its end."""
+        epoch = math.ceil(share * pipeline.settings.train.epochs)
+        trial.history = pipeline.history()
+        if not any("dice" in row for row in trial.main_history[epoch - 1 :]):
+            pipeline.run(until=share)
+            trial.history = pipeline.history()
+        # A resumed trial may be past the rung, and one with a time limit reaches it in fewer epochs.
+        scored = [row for row in trial.main_history if "dice" in row]
+        row = next((row for row in scored if row["epoch"] >= epoch), scored[-1])
+        return None if row is scored[-1] and pipeline.finished() else float(row["dice"])

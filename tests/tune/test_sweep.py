@@ -1,0 +1,191 @@
+"""Whole sweeps, without Ray. tests/cluster runs one on Ray Tune."""
+
+import shutil
+from statistics import fmean
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+from typer.testing import CliRunner
+
+from omtseg.cli.commands import app
+from omtseg.data import storage
+from omtseg.data.phantoms import make_phantom, write_phantom
+from omtseg.data.splits import Splits
+from omtseg.data.tables import read_csv
+from omtseg.errors import InputError
+from omtseg.jobs import prepare, publishing, stages
+from omtseg.jobs.run import Choices
+from omtseg.jobs.train import train
+from omtseg.tune.sweep import tune
+from tests.cluster.forks import forking
+from tests.tiny import tiny, tiny_arguments
+
+LEARNS = {"view.phases": 1, "train.epochs": 4, "train.samples_per_case": 4, "train.precision": "float32"}
+# The second trial learns nothing.
+RATES = "train.learning_rate: {grid: [0.006, 1.0e-9, 0.008]}"
+
+
+@pytest.fixture
+def space(tmp_path):
+    def write(text):
+        (tmp_path / "space.yaml").write_text(text)
+        return str(tmp_path / "space.yaml")
+
+    return write
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Each network that is fitted, shard that is written and case that is scored from now on."""
+    done = {"fitted": [], "shards": [], "scored": []}
+
+    def spy(module, name, kind, describe):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, **k: (done[kind].append(describe(*a)), real(*a, **k))[1])
+
+    spy(stages, "fit_network", "fitted", lambda job, *_: "net0" if job.net0 else "main")
+    spy(prepare.shards, "write_shard", "shards", lambda path, _: path)
+    spy(publishing, "read_case", "scored", lambda files, _: files.name)
+    return done
+
+
+@pytest.fixture(scope="module")
+def swept(phantoms, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("swept")
+    (folder / "space.yaml").write_text(RATES)
+    tune(str(phantoms), str(folder / "run"), str(folder / "space.yaml"), tiny(LEARNS))
+    return folder / "run"
+
+
+def test_asha_stops_the_trial_that_falls_behind(swept):
+    rows = read_csv(str(swept / "trials.csv"))
+    assert list(rows[0])[:5] == ["trial", "status", "dice", "epochs", "train.learning_rate"]
+    assert [(row["status"], row["epochs"]) for row in rows[:2]] == [("finished", "4"), ("stopped", "1")]
+    assert rows[1]["dice"] == ""
+    history = read_csv(str(swept / "history.csv"))
+    assert [sum(epoch["trial"] == row["trial"] for epoch in history) for row in rows] == [
+        int(r["epochs"]) for r in rows
+    ]
+    assert "Best Dice" in (swept / "report.html").read_text()
+
+
+def test_best_yaml_trains_the_model_that_was_scored(phantoms, swept, tmp_path):
+    best = max(float(row["dice"] or 0) for row in read_csv(str(swept / "trials.csv")))
+    trained = train(
+        str(phantoms), str(tmp_path), Choices(config=str(swept / "best.yaml"), overrides=["train.device=cpu"])
+    )
+    assert best > 0.05
+    assert fmean(trained.scores["validation"].dice.values()) == pytest.approx(best, abs=1e-4)
+
+
+def test_the_best_trial_is_published_without_training_again(phantoms, swept, tmp_path, work):
+    shutil.copytree(swept, run := tmp_path / "run")
+    assert train(str(phantoms), str(run), Choices(config=str(run / "best.yaml"))).model
+    assert not work["fitted"]
+
+
+def test_tensorboard_has_each_trials_curves_and_settings(swept):
+    for row in read_csv(str(swept / "trials.csv")):
+        (folder,) = swept.glob(f"tensorboard/*/trial-{row['trial']}")
+        events = EventAccumulator(str(folder)).Reload()
+        start = parse_session_start_info_plugin_data(
+            events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+        )
+        assert start.hparams["train.learning_rate"].number_value == float(row["train.learning_rate"])
+        assert [point.step for point in events.Scalars("loss")] == list(range(1, int(row["epochs"]) + 1))
+        if row["dice"]:
+            assert events.Scalars("final_dice")[-1].value == pytest.approx(float(row["dice"]))
+    # Each network's live curve is written in parts, one for each rung.
+    for folder in swept.glob("tensorboard/main-*"):
+        epochs = [point.step for point in EventAccumulator(str(folder)).Reload().Scalars("loss")]
+        assert epochs == list(range(1, len(epochs) + 1))
+
+
+def test_a_finished_sweep_does_nothing_and_holds_no_pickle(phantoms, swept, space, tmp_path, work):
+    shutil.copytree(swept, run := tmp_path / "run")
+    (run / "trials.csv").unlink()
+    tune(str(phantoms), str(run), space(RATES))
+    assert not any(work.values())
+    assert (run / "trials.csv").read_bytes() == (swept / "trials.csv").read_bytes()
+    assert not [path for path in run.rglob("*") if path.suffix in (".pkl", ".pickle", ".pt")]
+
+
+def test_a_changed_scan_is_swept_afresh(phantoms, swept, space, tmp_path, work):
+    shutil.copytree(swept, run := tmp_path / "run")
+    shutil.copytree(phantoms, data := tmp_path / "data")
+    changed = Splits.model_validate(storage.read_json(str(run / "splits.json"))).train()[0]
+    write_phantom(str(data / changed), make_phantom(77))
+    tune(str(data), str(run), space(RATES), trials=1)
+    assert work["fitted"]
+    assert len(read_csv(str(run / "trials.csv"))) == 1
+
+
+def test_a_loss_sweep_prepares_nothing_twice_and_leaves_the_test_split_alone(phantoms, space, tmp_path, work):
+    choices = tiny({"split.test": 0.2})
+    tune(str(phantoms), str(tmp_path), space("loss.dice: {grid: [0.5, 2]}"), choices, early_stopping=False)
+    splits = Splits.model_validate(storage.read_json(str(tmp_path / "splits.json")))
+    assert work["fitted"] == ["net0", "main", "main"]
+    assert len(work["shards"]) == len(set(work["shards"])) == 2 * (6 - len(splits.test))
+    assert splits.test and sorted(work["scored"]) == sorted(2 * list(splits.validation()))
+
+
+def test_a_dilation_sweep_trains_net0_once_and_can_be_extended(phantoms, tmp_path, work):
+    for trials in (1, 2):
+        result = tune(str(phantoms), str(tmp_path), "dilation", tiny(), trials=trials, early_stopping=False)
+    assert [row["omt.dilation"] for row in result.rows] == [5, 3]
+    assert work["fitted"] == ["net0", "main", "main"]
+    assert len(work["shards"]) == 3 * 6
+
+
+def test_sequences_can_be_swept(phantoms, space, tmp_path):
+    choices = tiny({"view.phases": 1, "train.epochs": 1, "data.modalities": ["flair"]})
+    result = tune(str(phantoms), str(tmp_path), space("data.modalities: {grid: [[flair], [flair, t2]]}"), choices)
+    assert [row["status"] for row in result.rows] == ["finished", "finished"]
+
+
+def test_a_failed_trial_stops_no_other_and_sets_the_exit_status(phantoms, space, tmp_path):
+    rates = space("train.learning_rate: {grid: [1.0e+30, 0.006]}")
+    settings = tiny_arguments({"view.phases": 1, "train.precision": "float32"})
+    result = CliRunner().invoke(app, ["tune", str(phantoms), str(tmp_path), "--space", rates, *settings])
+    assert result.exit_code == 1
+    assert "trial 0: The loss became" in result.output and "Trial 1 is best" in result.output
+    assert [row["status"] for row in read_csv(str(tmp_path / "trials.csv"))] == ["failed", "finished"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("omt.dilatoin: {grid: [3]}", "Did you mean omt.dilation"),
+        ("omt.dilation: {uniform: [0, 500]}", "omt.dilation cannot be"),
+        ("omt.size: {grid: [16, 17]}", "must be a multiple"),
+        ("omt.partitions: {grid: [3, 5]}", "omt.solver=homotopy"),
+        ("loss.dise: {uniform: [0.1, 1]}", "unknown loss term"),
+        ("loss.dice: {grid: [1, 0]}\nloss.cross_entropy: {grid: [1, 0]}", "every loss weight is 0"),
+        ("split.seed: {grid: [0, 1]}", "same cases"),
+        ("network.name: {grid: ['os:getcwd']}", "cannot run"),
+    ],
+)
+def test_a_space_that_cannot_run_is_refused_before_any_work(phantoms, space, tmp_path, text, complaint):
+    with pytest.raises(InputError, match=complaint):
+        tune(str(phantoms), str(tmp_path / "run"), space(text), tiny())
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_sweep_needs_validation_cases(phantoms, tmp_path, work):
+    with pytest.raises(InputError, match=r"split\.validation"):
+        tune(str(phantoms), str(tmp_path), "dilation", tiny({"split.validation": 0}))
+    assert not any(work.values())
+
+
+def test_a_sweep_survives_kill_9_and_ends_as_an_unbroken_one(phantoms, space, tmp_path):
+    broken, whole = ((tune, str(phantoms), str(tmp_path / name), space(RATES), tiny(LEARNS)) for name in "ab")
+    with forking(tmp_path) as forks:
+        assert forks.run(*whole) is None
+        for pattern, passing in (("checkpoints", 1), ("scores/", 0), (r"trial-1\.json", 1), (r"trial-2\.json", 0)):
+            forks.kill_at(pattern, passing, *broken)
+        assert forks.run(*broken) is None
+    for name in ("trials.csv", "best.yaml"):
+        assert (tmp_path / "a" / name).read_text() == (tmp_path / "b" / name).read_text()
+    # ASHA stopped it by the scores of a trial that an earlier process ran.
+    assert read_csv(str(tmp_path / "a/trials.csv"))[1]["status"] == "stopped"

@@ -5,24 +5,15 @@ as stored (`np.asanyarray(image.dataobj)`), and as floats (`image.get_fdata()`).
 """
 
 import argparse
-import time
 
 import nibabel
 import numpy as np
 
+from benchmarks.measuring import best_seconds
 from omtseg.data.case import read_case
 from omtseg.data.discovery import find_cases
 
 TARGET_RATIO = 1 / 3
-
-
-def cpu_seconds(work, repeats):
-    spent = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        spent.append(time.process_time() - start)
-    return min(spent)
 
 
 def measure(files, repeats):
@@ -33,7 +24,7 @@ def measure(files, repeats):
         lambda: [nibabel.load(path).get_fdata() for path in files.scan_paths],
         lambda: case.frame.encode(case.brain, {}),
     )
-    return [cpu_seconds(task, repeats) for task in tasks]
+    return [best_seconds(task, repeats) for task in tasks]
 
 
 def main():

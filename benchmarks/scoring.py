@@ -6,13 +6,12 @@ DATA holds pairs/predicted, pairs/truth and pairs/expected.csv. The exit status 
 import argparse
 import dataclasses
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.measuring import best_seconds
 from omtseg.data import storage
 from omtseg.data.masks import Mask, find_masks, read_mask
 from omtseg.data.phantoms import make_phantom
@@ -24,16 +23,6 @@ from omtseg.report.figures import case_figure
 
 TARGET_SECONDS = 0.6
 TOLERANCE = 1e-3
-
-
-def cpu_seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The median of a few runs."""
-    seconds = []
-    for _ in range(repeats):
-        began = time.process_time()
-        work()
-        seconds.append(time.process_time() - began)
-    return float(np.median(seconds))
 
 
 def real_pairs(folder: str) -> tuple[bool, CaseScores, Mask]:
@@ -50,7 +39,7 @@ def real_pairs(folder: str) -> tuple[bool, CaseScores, Mask]:
         scores, truth = read_and_score(case)
         rows = [row for row in expected if row["case"] == case]
         error = max(abs(scores.regions[row["region"]][key] - float(row[key])) for row in rows for key in list(row)[3:])
-        seconds = cpu_seconds(partial(read_and_score, case))
+        seconds = best_seconds(partial(read_and_score, case))
         met &= seconds <= TARGET_SECONDS and error <= TOLERANCE
         print(f"{case:22} {seconds:.3f} s to read and score, largest difference {error:.1e}")
     return met, scores, truth
@@ -63,7 +52,7 @@ def noisy_predictions(truth: Mask) -> None:
         depth = truth.depth.copy()
         depth.flat[random.integers(depth.size, size=specks)] = 3
         work = partial(score_case, "noisy", dataclasses.replace(truth, depth=depth), truth, RULES["GLI"])
-        print(f"{specks:7,} false specks   {cpu_seconds(work, 1):.3f} s on {'×'.join(map(str, depth.shape))}")
+        print(f"{specks:7,} false specks   {best_seconds(work, 1):.3f} s on {'×'.join(map(str, depth.shape))}")
 
 
 def pictures_and_report(scores: CaseScores, cases: int = 1000) -> None:
@@ -72,14 +61,14 @@ def pictures_and_report(scores: CaseScores, cases: int = 1000) -> None:
     scan, depth = np.ascontiguousarray(phantom.image[0]), np.ascontiguousarray(phantom.depth)
     middle = np.s_[8:136, 24:152, 8:136]
     draw = partial(case_figure, scan, (1, 1, 1), depth, None, scan[middle].copy(), depth[middle].copy())
-    print(f"one figure             {cpu_seconds(draw, 9) * 1000:.1f} ms")
+    print(f"one figure             {best_seconds(draw, 9) * 1000:.1f} ms")
     figure = draw()
     with tempfile.TemporaryDirectory() as folder:
         names = [f"case-{index:04}" for index in range(cases)]
         write_csv(storage.join(folder, "scores.csv"), [row | {"case": name} for name in names for row in scores.rows()])
         for name in names:
             storage.write_bytes(figure_path(folder, name), figure)
-        seconds = cpu_seconds(partial(write_report, folder))
+        seconds = best_seconds(partial(write_report, folder))
         print(f"report of {cases} cases   {seconds:.2f} s, {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB")
 
 

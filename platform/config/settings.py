@@ -85,6 +85,7 @@ class Schedule(Section):
     learning_rate: Positive = 1e-3
     weight_decay: Amount = 1e-2
     schedule: Literal["cosine", "step", "poly", "constant"] = "cosine"
+    frozen_norm: Annotated[float, Field(ge=0, lt=1)] = 0.0
     max_minutes: Positive | None = None
 
 

@@ -63,7 +63,7 @@ class Pipeline:
         if build_view(self.settings).phases == 2 and not (net0 := self._saved(self._key(True, None))):
             return None
         main = self._saved(self._key(False, net0))
-        return main and Fold(self.fold, net0, main)
+        return Fold(self.fold, net0, main) if main else None
 
     def history(self) -> list[dict[str, Any]]:
         """A row for each epoch so far, of finished and unfinished networks."""
@@ -116,8 +116,8 @@ class Pipeline:
 
     def _stage(self, for_net0: bool, net0: Stage | None, until: float) -> Stage:
         key = self._key(for_net0, net0)
-        if stage := self._saved(key):
-            return stage
+        if saved := self._saved(key):
+            return saved
         with self._exclusive(key):
             if not self._saved(key):
                 self._fit(key, for_net0, net0, until)

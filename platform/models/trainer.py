@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from omtseg.config.settings import Schedule, Settings
 from omtseg.data.feed import Batch
@@ -62,6 +63,11 @@ class Trainer:
         samples = zip(batch.images.to(self.device), batch.depths.to(self.device), batch.seeds, strict=True)
         images, depths = zip(*(augment(*sample, self.settings.augment) for sample in samples), strict=True)
         self.network.train()
+        # A small batch's statistics are not those that prediction uses, so the last epochs train with the latter.
+        if len(self.progress.history) >= (1 - self.schedule.frozen_norm) * self.progress.epochs:
+            for module in self.network.modules():
+                if isinstance(module, _BatchNorm):
+                    module.eval()
         logits = self.replica(torch.stack(images).movedim(-1, 1))
         depth = torch.stack(depths)
         if len(self.network.parts) == 1:

@@ -67,7 +67,8 @@ def test_any_stored_orientation_gives_the_same_mask_on_its_own_grid(segmenter, c
 
 def test_a_4d_file_in_another_channel_order_gives_the_same_mask(segmenter, case, tmp_path):
     scans = [nibabel.load(next(case.glob(f"*{name}.nii.gz"))) for name in ("t2", "t1ce", "flair", "t1")]
-    nibabel.save(nibabel.concat_images(scans), tmp_path / "all.nii.gz")
+    voxels = np.stack([scan.dataobj for scan in scans], -1)
+    nibabel.save(nibabel.Nifti1Image(voxels, scans[0].affine), tmp_path / "all.nii.gz")
     stacked = segmenter.segment(tmp_path / "all.nii.gz", channels=["t2", "t1ce", "flair", "t1"])
     np.testing.assert_array_equal(stacked.mask, segmenter.segment(case).mask)
 
@@ -124,5 +125,6 @@ def test_a_model_that_is_damaged_or_newer_is_refused(trained_run, tmp_path):
 
 
 def test_one_case_needs_no_ray(trained_run, case):
-    code = "import sys; sys.modules['ray'] = None; from omtseg.infer import Segmenter as S; print(S.load(sys.argv[1]).segment(sys.argv[2]).row['status'])"
+    code = "import sys; sys.modules['ray'] = None; from omtseg.infer import Segmenter as S\n"
+    code += "print(S.load(sys.argv[1]).segment(sys.argv[2]).row['status'])"
     assert subprocess.check_output([sys.executable, "-c", code, trained_run / "model", case], text=True) == "ok\n"

@@ -235,7 +235,8 @@ def test_the_disk_estimate_is_close_and_refuses_early(phantoms, trained_run, tmp
 
 def test_a_users_own_network_trains_and_loads_only_when_trusted(phantoms, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
-        "from torch import nn\nclass Net(nn.Sequential):\n    def __init__(self, i, o): super().__init__(nn.Conv3d(i, o, 1))\n"
+        "from torch import nn\nclass Net(nn.Sequential):\n"
+        "    def __init__(self, i, o): super().__init__(nn.Conv3d(i, o, 1))\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     model = train(

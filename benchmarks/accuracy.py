@@ -1,0 +1,176 @@
+"""Accuracy on real scans: `python -m benchmarks.accuracy PART DATA OUT`, where DATA holds `train` and `test`.
+
+preset       train the `cpu` preset, score it on `test`, and see how well the review flag finds the worst cases
+views        cross-validate four views with one network and one training budget; never reads `test`
+fine-tuning  train without the BraTS-Africa cases, fine-tune on them, and score both models on those of `test`
+papers       train each paper's preset, shortened, and score it on `test`
+
+Every part resumes, so times are right only in a new OUT.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from benchmarks.measuring import omtseg, show
+from omtseg.data.labels import REGIONS
+from omtseg.data.tables import read_csv
+from omtseg.metrics.statistics import paired_difference
+
+AFRICA = "BraTS-SSA-"
+PAPERS = {
+    "resunet-omt": (
+        "omt.size=48 omt.mesh_mm=9 network.widths=8,16,32,64 net0.epochs=30 "
+        "train.epochs=8 net0.batch=2 train.batch=2 net0.learning_rate=5e-3 "
+        "train.learning_rate=5e-3 net0.schedule=cosine train.schedule=cosine "
+    ),
+    "res-gated-unet": (
+        "view.window=32 network.widths=16,24,32,64 train.epochs=45 train.learning_rate=3e-3 "
+        "train.schedule=cosine train.validations=3 view.overlap=0.25 "
+    ),
+    "ddb-unet": (
+        "view.window=32 network.widths=8,16,32,64 train.epochs=30 train.learning_rate=5e-3 "
+        "train.validations=3 view.overlap=0.25 "
+    ),
+    "dense-unet-2d": (
+        "view.window=80 network.widths=8,16,32,64 train.batch=8 train.epochs=12 "
+        "train.learning_rate=3e-3 train.schedule=cosine train.validations=4 "
+    ),
+}
+
+
+def sets(*settings):
+    return [part for setting in settings for part in ("--set", setting)]
+
+
+def case_dice(model, cases, out):
+    """Each case's WT, TC and ET Dice."""
+    omtseg("predict", model, cases, out / "masks")
+    omtseg("evaluate", out / "masks", cases, out / "scores")
+    dice = {}
+    for row in read_csv(str(out / "scores/scores.csv")):
+        dice.setdefault(row["case"], []).append(float(row["dice"]))
+    return dice
+
+
+def show_dice(name, dice):
+    means = np.mean(list(dice.values()), axis=0)
+    print(
+        f"{name}, {len(dice)} cases: {' / '.join(f'{mean:.3f}' for mean in means)}, mean {means.mean():.3f}", flush=True
+    )
+    return means
+
+
+def show_difference(name, one, other):
+    found = paired_difference(*([np.mean(dice[case]) for case in sorted(one)] for dice in (one, other)))
+    print(f"{name}: {found.mean:+.3f} (95% interval {found.low:+.3f} to {found.high:+.3f})")
+
+
+def preset(data, out, arguments):
+    seconds, gigabytes = omtseg("train", data / "train", out / "run", "--preset", "cpu")
+    show("training, wall minutes", seconds / 60, most=30)
+    show("training, peak GB of all processes", gigabytes, most=8)
+    dice = case_dice(out / "run/model", data / "test", out)
+    means = show_dice("test", dice)
+    for region, mean, least in zip(REGIONS, means, (0.88, 0.72, 0.69), strict=True):
+        show(f"Dice {region}", mean, least=least)
+    show("mean Dice", means.mean(), least=0.82)
+    rows = sorted(read_csv(str(out / "masks/cases.csv")), key=lambda row: np.mean(dice[row["case"]]))
+    for row in rows:
+        print(f"{row['case']:24} Dice {np.mean(dice[row['case']]):.3f}  doubt {row['doubt']:8}{row['review_reason']}")
+    show(
+        "rank correlation of doubt with Dice",
+        stats.spearmanr([float(row["doubt"]) for row in rows], range(len(rows))).statistic,
+    )
+
+
+def views(data, out, arguments):
+    """The cost of a step is the same in every view, so equal steps are equal time. Each fold has its own Net0."""
+    both, single = (
+        (f"net0.epochs={arguments.epochs * 2 // 5}", f"train.epochs={arguments.epochs * 3 // 5}"),
+        f"train.epochs={arguments.epochs}",
+    )
+    rivals = {
+        "omt, two phases": both,
+        "resize, two phases": (*both, "view.name=resize"),
+        "omt, one phase": (single, "view.phases=1", "omt.gammas=1,0.5,1,1.5", "omt.predict_gamma=1"),
+        "patches": (single, "view.name=patches", "view.window=64", "view.foreground=0.33"),
+    }
+    results = {}
+    for name, settings in rivals.items():
+        if arguments.only and name not in arguments.only:
+            continue
+        run = out / name.replace(", ", "-").replace(" ", "-")
+        shared = ("train.validations=1", "train.keep_best=1")  # so that no validation label chooses a checkpoint
+        omtseg("train", data / "train", run, "--preset", "cpu", "--folds", 3, *sets(*shared, *settings))
+        results[name] = {
+            row["case"]: [float(row[f"dice_{r}"]) for r in REGIONS] for row in read_csv(str(run / "validation.csv"))
+        }
+        show_dice(name, results[name])
+        last = {(row["fold"], row["network"]): float(row["seconds"]) for row in read_csv(str(run / "history.csv"))}
+        show("  training minutes a fold", sum(last.values()) / 180)
+    first, *others = results
+    for name in others:
+        show_difference(f"{first} minus {name}", results[first], results[name])
+
+
+def fine_tuning(data, out, arguments):
+    for split, name, african in (
+        ("train", "elsewhere", False),
+        ("train", "africa", True),
+        ("test", "africa-test", True),
+    ):
+        (out / name).mkdir(parents=True, exist_ok=True)
+        for case in (data / split).iterdir():
+            if case.name.startswith(AFRICA) == african and not (out / name / case.name).exists():
+                (out / name / case.name).symlink_to(case)
+    omtseg(
+        "train",
+        out / "elsewhere",
+        out / "before/run",
+        "--preset",
+        "cpu",
+        *sets("net0.epochs=40", "train.epochs=50", "view.copies=2"),
+    )
+    omtseg(
+        "train",
+        out / "africa",
+        out / "after/run",
+        "--init",
+        out / "before/run/model",
+        *sets("net0.epochs=30", "train.epochs=40"),
+    )
+    dice = {name: case_dice(out / name / "run/model", out / "africa-test", out / name) for name in ("before", "after")}
+    for name in dice:
+        show_dice(name, dice[name])
+    show_difference("after minus before", dice["after"], dice["before"])
+
+
+def papers(data, out, arguments):
+    for name, settings in PAPERS.items():
+        if not arguments.only or name in arguments.only:
+            seconds, _ = omtseg("train", data / "train", out / name / "run", "--preset", name, *sets(*settings.split()))
+            show(f"{name}: training, wall minutes", seconds / 60)
+            show(
+                f"{name}: Dice WT",
+                show_dice(name, case_dice(out / name / "run/model", data / "test", out / name))[0],
+                least=0.75,
+            )
+
+
+def main():
+    parts = {"preset": preset, "views": views, "fine-tuning": fine_tuning, "papers": papers}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--epochs", type=int, default=250, help="of each run of `views`, over both phases")
+    parser.add_argument("--only", nargs="+", help="some of the views or papers, by name")
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments.data.resolve(), arguments.out.resolve(), arguments)
+
+
+if __name__ == "__main__":
+    main()

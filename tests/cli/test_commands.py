@@ -1,0 +1,88 @@
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import nibabel
+import pytest
+import typer
+
+from omtseg.cli import main
+from omtseg.cli.commands import app
+from omtseg.data.phantoms import write_phantoms
+from omtseg.data.tables import read_csv
+from tests.tiny import tiny_arguments
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def omtseg(monkeypatch, capsys):
+    """Runs a command, and returns its exit status (or error message) and all that it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["omtseg", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_commands_are_those_of_the_manual():
+    listed = re.findall(r"^\| `omtseg (\w+)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    assert set(listed) == set(typer.main.get_command(app).commands)
+
+
+def test_the_demo_learns_and_says_where_its_results_are(omtseg, tmp_path):
+    status, printed = omtseg("demo", tmp_path)
+    assert status == 0
+    assert f"Results are in {tmp_path}" in printed
+    summary = {(row["region"], row["metric"]): row for row in read_csv(str(tmp_path / "scores/summary.csv"))}
+    assert float(summary["WT", "dice"]["mean"]) > 0.8
+    assert summary["WT", "dice"]["scored"] == "6"
+    assert all((tmp_path / name).exists() for name in ("scores/report.html", "run/report.html", "cube/cube.png"))
+
+
+def test_the_study_page_runs(omtseg, phantoms, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(phantoms, "public")
+    write_phantoms("in-house", 4, seed=3)
+    commands = re.findall(r"^omtseg (.*)", (ROOT / "docs/study.md").read_text(), re.MULTILINE)
+    for command in commands:
+        status, printed = omtseg(*shlex.split(command), *(tiny_arguments() if "--folds" in command else ()))
+        assert status == 0, printed
+    assert {row["split"] for row in read_csv("runs/public/validation.csv")} == {"validation", "test"}
+    assert len(read_csv("scores/differences.csv")) >= 3
+    assert not list(Path("runs/tuned").rglob("*.parquet"))
+
+
+def test_check_lists_every_problem_and_the_same_scan_twice(omtseg, phantoms, tmp_path):
+    assert omtseg("check", phantoms)[0] == 0
+    data = shutil.copytree(phantoms, tmp_path / "data")
+    first, second, third, *_ = sorted(path for path in data.iterdir() if path.is_dir())
+    next(first.glob("*_t2.*")).unlink()
+    next(second.glob("*flair*")).write_bytes(b"x")
+    shutil.copytree(third, data / "[red]copy" / third.name)
+    status, printed = omtseg("check", data)
+    assert status == 1
+    assert all(text in printed for text in ("no t2", f"{second.name}_flair.nii.gz", "same scan", "3 problem(s)"))
+
+
+@pytest.mark.parametrize(
+    "solver", [[], ["--set", "omt.solver=homotopy", "--set", "omt.partitions=3", "--set", "omt.mesh_mm=12"]]
+)
+def test_cube(omtseg, phantoms, tmp_path, solver):
+    assert omtseg("cube", phantoms / "phantom-0-000", tmp_path, "--set", "omt.size=48", *solver)[0] == 0
+    assert nibabel.load(tmp_path / "cube.nii.gz").shape == (48, 48, 48, 4)
+    figures = json.loads((tmp_path / "quality.json").read_text())
+    assert figures["round_trip_WT"] > 0.97
+    assert ("residual" in figures) == (not solver)
+
+
+def test_a_mistake_is_one_line_and_writes_nothing(omtseg, phantoms, tmp_path):
+    message, _ = omtseg("train", phantoms, tmp_path / "run", "--set", "omt.partitions=11")
+    assert message.startswith("Error: omt.partitions")
+    assert not (tmp_path / "run").exists()

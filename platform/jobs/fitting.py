@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import textwrap
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -130,13 +131,15 @@ def fit_network(job: FitJob, at_once: int = 1) -> None:
         reason = f"{type(causes[0]).__name__}: {causes[0]}"
         if failures >= RESTARTS:
             raise OmtsegError(f"Training failed {failures} times at the same place. {reason}")
-        say(f"A training worker was lost ({reason.splitlines()[0][:200]}). Starting again from the last checkpoint.")
+        say(f"A training worker was lost ({textwrap.shorten(reason, 160)}). Starting again from the last checkpoint.")
 
 
 def _causes(error: Exception) -> list[BaseException]:
     """The errors that Ray Train has wrapped: the workers' own, or else its controller's."""
     failures = getattr(error, "worker_failures", {}).values() or [getattr(error, "controller_failure", error)]
-    return [getattr(failure, "_base_exc", failure) for failure in failures]
+    return [
+        getattr(failure, "_base_exc", None) or getattr(failure, "health_check_failure", failure) for failure in failures
+    ]
 
 
 def _raise_if_lasting(causes: list[BaseException]) -> None:

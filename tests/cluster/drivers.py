@@ -1,0 +1,76 @@
+"""Checks that need a driver of their own: `python -m tests.cluster.drivers NAME ARGUMENT...` on a cluster."""
+
+import os
+import signal
+import sys
+import uuid
+import warnings
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from omtseg.data.storage import OutageError
+from omtseg.errors import InputError, OmtsegError
+from omtseg.jobs import fanout
+
+
+def fan_out_failures(scratch):
+    def square(number):
+        if number == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return number**2
+
+    # Only the item that kills its workers is lost, though it shares a task with others.
+    with warnings.catch_warnings(record=True) as shown:
+        results = list(fanout.fan_out(square, range(20), "Squaring", seconds_each=0.1, lost=lambda number: -number))
+    assert sorted(results) == sorted(-3 if number == 3 else number**2 for number in range(20))
+    assert not [warning for warning in shown if "deprecated" in str(warning.message)]
+
+    # A module that only the driver has is no case's fault.
+    Path(scratch, "only_on_the_driver.py").write_text("def same(value): return value")
+    sys.path.append(scratch)
+    with pytest.raises(OmtsegError, match="only_on_the_driver") as raised:
+        list(fanout.fan_out(import_module("only_on_the_driver").same, range(3), "Importing", lost=str))
+    assert fanout.LOST not in str(raised.value)
+
+    def outage(_):
+        Path(scratch, f"tried-{uuid.uuid4()}").touch()
+        try:
+            raise OutageError("S3 is down")
+        except OutageError as error:
+            return fanout.explain(error)
+
+    # An outage ends the job, and each task waits for it once. There are about 30 tasks.
+    with pytest.raises(OutageError, match="S3 is down"):
+        list(fanout.fan_out(outage, range(600), "Waiting", seconds_each=0.01))
+    assert 0 < len(list(Path(scratch).glob("tried-*"))) < 60
+
+
+def impossible_requests(data, model, scratch):
+    from omtseg.jobs.predict import predict
+    from omtseg.jobs.train import train
+    from omtseg.tune.sweep import tune
+    from tests.tiny import tiny
+
+    three = {"train.workers": 3, "train.batch": 3, "net0.batch": 3}
+    for job, asked in [
+        (partial(train, choices=tiny(three)), r"3 worker\(s\) of 1 CPU.* only 2"),
+        (partial(train, choices=tiny({"train.cpus": 2})), r"2 CPU.* only 0"),
+        (partial(train, choices=tiny({"train.device": "cuda"})), r"1 GPU.* only 0"),
+        (partial(tune, space="dilation", choices=tiny(three)), r"3 worker.* only 2"),
+        (partial(predict, model, device="cuda"), r"1 GPU.* only 0"),
+    ]:
+        with pytest.raises(InputError, match=asked):
+            job(data, f"{scratch}/impossible")
+
+
+def staged_prediction(model, data, out):
+    from omtseg.jobs.predict import predict
+
+    predict(model, data, out, staged=True)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -25,9 +25,8 @@ def demo(out: o.Out = "demo") -> None:
 
     result = demo(out)
     printing.evaluation(result)
-    print(
-        f"These are phantoms, so the scores show that it works and not how well.\nResults are in {storage.absolute(out)}:"
-    )
+    print("These are phantoms, so the scores show that it works and not how well.")
+    print(f"Results are in {storage.absolute(out)}:")
     print("  scores/report.html  scores and overlays\n  run/report.html     learning curves")
     print("  cube/cube.png       a brain beside its cube\n  masks/, run/model/  the masks and the model")
     printing.exit_on(result.failures)
@@ -145,6 +144,7 @@ def train(
     printing.table(rows, ("Dice", "cases", "WT", "TC", "ET"))
     if result.model:
         print(f"The model is in {result.model}, and report.html is beside it.")
+    printing.exit_on(result.unscored)
 
 
 @app.command()

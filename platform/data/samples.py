@@ -41,7 +41,9 @@ def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.rand
         present = tumour.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0]
         cut = int(present[rng.integers(len(present))])
         tumour.movedim(axis, 0)[slice(cut) if rng.random() < 0.5 else slice(cut + 1, None)] = False
-    return tumour.roll([round(rng.normal(0, SHIFT_MM / 2) / side) for side in spacing_mm], (0, 1, 2))
+    shifts = [round(rng.normal(0, SHIFT_MM / 2) / side) for side in spacing_mm]
+    # Padding one end and cropping the other shifts without wrapping round.
+    return torch.nn.functional.pad(tumour, [amount for shift in reversed(shifts) for amount in (shift, -shift)])
 
 
 def training_sample(

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data import storage
-from omtseg.data.case import read_case
+from omtseg.data.case import add_labels, read_case
 from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.scan import Scan
 from omtseg.data.views.omt import OmtView
+from omtseg.errors import InputError
 from omtseg.infer.segmenter import Segmenter, find_one_case
 from omtseg.jobs.check import Reading
+from omtseg.jobs.progress import say
 from omtseg.jobs.run import Choices
 from omtseg.report.cube import cube_picture
 
@@ -47,7 +49,12 @@ def cube(
     files = find_one_case(
         case_folder, modalities, labels=reading.labels, channels=reading.channels, trust=reading.trust
     )
-    case = read_case(files, modalities, with_labels=files.label is not None)
+    case = read_case(files, modalities)
+    if files.label is not None:
+        try:
+            case = add_labels(case, files)
+        except InputError as error:
+            say(f"The cube is shown without labels. {error}")
     scan = Scan.of(case, settings.data.scaling)
     tumour = segmenter.locate(case).cpu() >= settings.net0.threshold if segmenter else None
     started = time.perf_counter()

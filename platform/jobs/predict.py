@@ -1,8 +1,8 @@
 """Segment a data set into a folder of masks. A rerun does only new or changed cases."""
 
+import os
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class _Predicting(Segmenting):
     def begin(self, files: CaseFiles) -> tuple[Case, Any] | Row:
         # The source is hashed, so a mask that is passed on reveals no path.
         origin = {"input": content_key(files, with_label=False), "source": key_of(files.scan_paths)}
-        path = self._mask_path(files.name)
+        path = _mask_path(self.out, files.name)
         if storage.exists(path):
             try:
                 note, intact = read_note(path)
@@ -49,7 +49,12 @@ class _Predicting(Segmenting):
             complete = not self.probabilities or storage.exists(self._probabilities_path(files.name))
             if note and not conflict and complete and (note["input"], note["labels"]) == (origin["input"], self.labels):
                 return {**note["row"], "case": files.name, "reused": True}
-        return read_case(files, self.description.settings.data.modalities), origin
+        try:
+            return read_case(files, self.description.settings.data.modalities), origin
+        except InputError as error:
+            if isinstance(error, storage.StorageError) or not storage.exists(path):
+                raise
+            raise InputError(f"{error} {path} is from an earlier run, and may be outdated.") from None
 
     def _conflict(self, note: Mapping[str, Any] | None, intact: bool, origin: Mapping[str, str]) -> str | None:
         if note is None or "input" not in note:
@@ -70,11 +75,8 @@ class _Predicting(Segmenting):
             storage.write_bytes(self._probabilities_path(case.name), case.frame.encode(result.probabilities))
         else:
             storage.remove(self._probabilities_path(case.name))  # those of an earlier mask would mislead
-        result.save(self._mask_path(case.name), **carried)  # last, so that a mask means a finished case
+        result.save(_mask_path(self.out, case.name), **carried)  # last, so that a mask means a finished case
         return result.row
-
-    def _mask_path(self, name: str) -> str:
-        return storage.join(self.out, f"{name}.nii.gz")
 
     def _probabilities_path(self, name: str) -> str:
         return storage.join(self.out, "probabilities", f"{name}_probabilities.nii.gz")
@@ -102,8 +104,10 @@ def predict(
     settings = description.settings
     check_settings(settings, trust_code=trust_code)
     labels = check_scheme(reading.labels or description.labels)
+    _saved_rows(out)  # refuses somebody else's cases.csv before anything is written beside it
     with recording(out, "predict", {"model": description.id, **settings.model_dump(mode="json")}) as status:
         found = reading.find(data, settings.data.modalities)
+        _protect_inputs(found.cases, out)
         job = _Predicting(model, description, device, trust_code, labels, out, probabilities, overwrite)
         rows: dict[str, Row] = {}
         for problem in found.problems:
@@ -130,14 +134,51 @@ def predict(
         return [rows[name] for name in sorted(rows)]
 
 
+def _protect_inputs(cases: Sequence[CaseFiles], out: str) -> None:
+    """No option lets a mask replace a scan or a reference."""
+
+    def real(path: str) -> str:
+        return path if storage.is_remote(path) else os.path.realpath(path)
+
+    masks = {real(_mask_path(out, files.name)) for files in cases}
+    for files in cases:
+        for path in filter(None, [*files.scan_paths, files.label]):
+            if real(path) in masks and not _is_our_mask(path):
+                raise InputError(f"A mask would replace {path}, which is one of the input files. Choose another OUT.")
+
+
+def _is_our_mask(path: str) -> bool:
+    try:
+        return read_note(path)[1]
+    except InputError:
+        return False
+
+
+def _mask_path(out: str, name: str) -> str:
+    return storage.join(out, f"{name}.nii.gz")
+
+
+def _saved_rows(out: str) -> dict[str, Row]:
+    path = storage.join(out, "cases.csv")
+    if not storage.exists(path):
+        return {}
+    remedy = (
+        "Move it away, and the rows of the cases that you predict come back from their masks; or choose another OUT."
+    )
+    try:
+        rows = read_csv(path)
+    except InputError as error:
+        raise InputError(f"{error} {remedy}") from None
+    if rows and not {"case", "status", "review", "model"} <= rows[0].keys():
+        raise InputError(f"{path} does not have the columns that `omtseg predict` writes. {remedy}")
+    return {row["case"]: dict(row) for row in rows}
+
+
 def _save_rows(out: str, rows: Mapping[str, Row]) -> None:
     """Merge into cases.csv. Other cases' rows, columns that a user added, and a kept mask's figures all stay."""
-    path = storage.join(out, "cases.csv")
-    merged: dict[str, Row] = {}
-    with suppress(FileNotFoundError):
-        merged = {row.get("case", str(number)): dict(row) for number, row in enumerate(read_csv(path))}
+    merged = _saved_rows(out)
     columns = list(dict.fromkeys([*COLUMNS, *(column for row in merged.values() for column in row)]))
     for name, row in rows.items():
         ours = [column for column in COLUMNS if column in row or row["status"] != "failed"]
         merged[name] = merged.get(name, {}) | {column: row.get(column) for column in ours}
-    write_csv(path, [merged[name] for name in sorted(merged)], columns)
+    write_csv(storage.join(out, "cases.csv"), [merged[name] for name in sorted(merged)], columns)

@@ -1,5 +1,6 @@
 """Write each case's samples to shards. A case is read once for all of its variants."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -18,8 +19,10 @@ from omtseg.infer.work import Work
 from omtseg.jobs.check import Entry, content_key
 from omtseg.jobs.fanout import LOST, explain, fan_out
 from omtseg.jobs.run import Run
+from omtseg.jobs.study import note
 from omtseg.models import weights
 from omtseg.models.assembly import Network, loaded, one_thread
+from omtseg.report import Status
 
 
 @dataclass(frozen=True)
@@ -118,20 +121,37 @@ def _net0(path: str, settings_json: str, trust_code: bool) -> Network:
     return loaded(settings, weights.read(path)["best0"], net0=True, trust_code=trust_code, device=torch.device("cpu"))
 
 
-def estimate_bytes(settings: Settings, entries: Sequence[Entry], folds: int) -> int:
-    """The shards' size on disk, a little over. Cubes are all brain and hardly compress; a box is mostly background."""
+def first_recipe(settings: Settings) -> Recipe:
+    return Recipe(settings, for_net0=build_view(settings).phases == 2)
+
+
+def estimate_bytes(settings: Settings, entry: Entry, *, focused: bool) -> int:
+    """One shard's size, a little over. Cubes are all brain and hardly compress; a box is mostly background."""
     view = build_view(settings)
-    stages = [(settings.omt.gammas, view.phases == 2, folds if view.phases == 2 else 1)]
-    stages += [(settings.net0.gammas, False, 1)] * (view.phases - 1)
     point_bytes = 2 * len(settings.data.modalities)
-    total = 0.0
-    for entry in entries:
-        i, j, k = entry.summary.spacing_mm or (1, 1, 1)
-        brain_mm3 = 1000 * (entry.summary.brain_ml or 0)
-        points = view.side**3 if view.magnifies else brain_mm3 / (settings.view.spacing_mm or 1) ** 3
-        for gammas, focused, repeats in stages:
-            stored = point_bytes * points * len(variants(view, gammas, focused=focused))
-            if settings.train.fresh_views:
-                stored = (point_bytes + 6) * brain_mm3 / (i * j * k)
-            total += repeats * max(stored, (point_bytes + 12) * points)  # a validation shard also holds its map
-    return int(total)
+    brain_mm3 = 1000 * (entry.summary.brain_ml or 0)
+    points = view.side**3 if view.magnifies else brain_mm3 / (settings.view.spacing_mm or 1) ** 3
+    gammas = settings.omt.gammas if focused else first_recipe(settings).gammas
+    stored = point_bytes * points * len(variants(view, gammas, focused=focused))
+    if settings.train.fresh_views:
+        stored = (point_bytes + 6) * brain_mm3 / math.prod(entry.summary.spacing_mm or ())
+    return int(max(stored, (point_bytes + 12) * points))  # a validation shard also holds its map
+
+
+def check_disk(run: Run, settings: Settings, entries: Sequence[Entry], folds: int, status: Status) -> None:
+    """Refuse unless the missing phase I shards fit, with the phase II shards of `folds` folds."""
+    recipe = first_recipe(settings)
+    written = {
+        storage.name(path)
+        for validation in (False, True)
+        for path in storage.list_files(run.shards(recipe.key(validation=validation)))
+    }
+    needed = sum(estimate_bytes(settings, e, focused=False) for e in entries if f"{e.key}.parquet" not in written)
+    if recipe.for_net0:
+        needed += folds * sum(estimate_bytes(settings, entry, focused=True) for entry in entries)
+    note(status, f"New shards will take up to about {needed / 1e9:.2f} GB. `omtseg clean` removes them afterwards.")
+    if (free := storage.free_bytes(run.folder)) is not None and needed > free:
+        raise InputError(
+            f"The disk of {run.folder} has only {free / 1e9:.2f} GB free, and the shards need {needed / 1e9:.2f} GB. "
+            "Free some space (`omtseg clean RUN`), lower view.copies or the number of omt.gammas, or use another disk."
+        )

@@ -13,13 +13,12 @@ from omtseg.data import storage
 from omtseg.data.case import Case, read_case
 from omtseg.data.files import CaseFiles
 from omtseg.data.labels import REGIONS
-from omtseg.errors import InputError
 from omtseg.infer.result import Segmentation
 from omtseg.jobs.check import Entry
 from omtseg.jobs.run import Run
 from omtseg.jobs.segmenting import Row, Segmenting
 from omtseg.jobs.stages import Fold
-from omtseg.jobs.study import Study, listed
+from omtseg.jobs.study import Study
 from omtseg.models import saved, weights
 from omtseg.models.card import model_card
 from omtseg.models.fit import region_dice
@@ -96,8 +95,9 @@ def score_model(
             folder, model, model.settings.train.device, study.trust_code, None, run.folder if figures else None
         )
         rows = sorted(job.rows([entry.files for entry in entries], "Scoring"), key=lambda row: row["case"])
-        if failures := [row for row in rows if row.get("status") == "failed"]:
-            raise InputError(f"{len(failures)} held-out case(s) could not be scored:{listed(failures)}")
+        if any("message" in row for row in rows):
+            # A failure must neither hold back a trained model nor improve its scores. The next run tries again.
+            return [{"case": row["case"], **{f"dice_{region}": 0.0 for region in REGIONS}, **row} for row in rows]
         storage.write_json(run.path(*memo), rows)
     return rows
 
@@ -118,7 +118,9 @@ def publish(run: Run, description: Description, data: bytes) -> None:
                 storage.write_bytes(kept, storage.read_bytes(path))
     for folder in (run.path("models", description.id), latest):
         whole = all(storage.exists(storage.join(folder, name)) for name in (saved.DESCRIPTION, description.weights))
-        if not (whole and saved.read_description(folder).id == description.id):
+        there = saved.read_description(folder) if whole else None
+        # New held-out cases change a model's scores, and nothing else about it.
+        if there is None or (there.id, there.scores) != (description.id, description.scores):
             saved.write_model(folder, description, data, card)
     if earlier and earlier.weights != description.weights:
         storage.remove(storage.join(latest, storage.name(earlier.weights)))

@@ -24,15 +24,15 @@ class Choices:
     config: str | None = None
     overrides: Sequence[str] | Mapping[str, Any] = field(default_factory=tuple)
 
-    def resolve(self, base: Settings | None = None, inherited: Mapping[str, Any] | None = None) -> Settings:
-        """A named preset, or else `base`, or else this machine's preset; then `inherited`, the file and the overrides."""
+    def resolve(self, base: Settings | None = None, over_preset: Mapping[str, Any] | None = None) -> Settings:
+        """A named preset with `over_preset`, or else `base`, or else this machine's; then the file and overrides."""
         values, overrides = self._layers()
         named_in_file = values.pop("preset", None)
         if name := self.preset or named_in_file:
-            base = layers.preset(str(name))
+            base = layers.apply(layers.preset(str(name)), over_preset or {})
         elif base is None:
             base = layers.preset(_default_preset())
-        return layers.apply(base, inherited or {}, values, overrides)
+        return layers.apply(base, values, overrides)
 
     def names(self, network: str) -> bool:
         """Whether the user wrote this network's name. That is consent to import it; a stored name is not."""
@@ -81,13 +81,14 @@ class Run:
         return None
 
     def record(self) -> dict[str, Any]:
-        """What the run began with: `settings`, `training` (whether that began), `folds` and `init`."""
+        """What the run began with: `settings`, `training` (whether that began), and the starting model `init`."""
         record: dict[str, Any] = self.read("run.json") or {}
         if record and not isinstance(record.get("format"), int):
             raise InputError(f"{self.path('run.json')} was not written by omtseg. Choose another folder for the run.")
         if record.get("format", FORMAT) > FORMAT:
             raise InputError(
-                f"{self.folder} has run format {record['format']}, and this omtseg reads up to {FORMAT}. Upgrade omtseg."
+                f"{self.folder} has run format {record['format']}, and this omtseg reads up to {FORMAT}. "
+                "Upgrade omtseg."
             )
         return record
 
@@ -112,6 +113,10 @@ class Run:
         values = settings.model_dump(mode="json")
         record |= {"format": FORMAT, "settings": values, "training": training or record.get("training", False), **facts}
         storage.write_json(self.path("run.json"), record)
+
+    def remember(self, **options: Any) -> None:
+        """Store options that a later command need not repeat."""
+        storage.write_json(self.path("run.json"), self.record() | options)
 
 
 def clean(folder: str) -> int:

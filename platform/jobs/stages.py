@@ -74,6 +74,14 @@ class Pipeline:
             stages["main"] = self._so_far(self._key(False, stages.get("net0")))
         return [{"fold": self.fold, "network": name, **row} for name, stage in stages.items() for row in stage.history]
 
+    def has_phase_two_shards(self) -> bool:
+        """Whether the shards of the present Net0 are all written. Those of an earlier Net0 are of no use."""
+        net0 = self._saved(self._key(True, None))
+        if net0 is None:
+            return False
+        paths = shard_paths(self.study.run, self._recipe(False, net0), self.study.training(self.fold), validation=False)
+        return set(paths) <= storage.list_files(storage.parent(paths[0])).keys()
+
     def _so_far(self, key: str) -> Stage:
         return self._saved(key) or Stage(
             key, None, (self.study.run.read("networks", key, "progress.json") or {}).get("history", [])
@@ -105,7 +113,10 @@ class Pipeline:
             own,
             [recipe.key(validation=False), recipe.key(validation=True), settings.network, settings.augment],
             [settings.view.foreground, settings.view.overlap],
-            [[entry.key for entry in part(self.fold)] for part in (self.study.training, self.study.validation)],
+            [entry.key for entry in self.study.training(self.fold)],
+            []
+            if for_net0
+            else [entry.key for entry in self.study.validation(self.fold)],  # they choose its checkpoints
             start and (storage.name(start[0]), start[1]),
         )
 
@@ -129,8 +140,14 @@ class Pipeline:
         study, run, recipe = self.study, self.study.run, self._recipe(for_net0, net0)
         training, validation = study.training(self.fold), study.validation(self.fold)
         with self._exclusive(recipe.key(validation=False)), self._exclusive(recipe.key(validation=True)):
-            if failures := write_shards(run, recipe, training, validation):
-                raise InputError(f"{len(failures)} case(s) could not be prepared:{listed(failures)}")
+            failures = write_shards(run, recipe, training, validation)
+        if failures:
+            failed = {failure["case"] for failure in failures}
+            training, validation = ([e for e in part if e.files.name not in failed] for part in (training, validation))
+            problem = f"{len(failures)} case(s) could not be prepared:{listed(failures)}"
+            if not (study.skip_bad and training):
+                raise InputError(f"{problem}\nMend them, or add --skip-bad to go on without them.")
+            say(f"Left out, as asked. {problem}")
         schedule = self.settings.net0 if for_net0 else self.settings.train
         shards = shard_paths(run, recipe, training, validation=False)
         feed = Feed(self.settings, schedule, recipe.gammas, shards, cache_folder(key))
@@ -140,6 +157,4 @@ class Pipeline:
         with watching(run, key, name, schedule.epochs * feed.steps_per_epoch):
             fit_network(job, self.at_once)
         if (stage := self._saved(key)) and len(stage.history) < schedule.epochs:
-            say(
-                f"{name} had time for {len(stage.history)} of {schedule.epochs} epochs in {schedule.max_minutes} minutes."
-            )
+            say(f"{name} had time for {len(stage.history)} of {schedule.epochs} epochs, because of max_minutes.")

@@ -27,6 +27,7 @@ class Study:
     splits: Splits
     trust_code: bool = False
     init: tuple[str, Description] | None = None  # the model to fine-tune, and its folder
+    skip_bad: bool = False
 
     def training(self, fold: int | None) -> list[Entry]:
         return self._ordered(self.splits.train(fold))
@@ -115,7 +116,7 @@ def open_study(
         earlier=Splits.model_validate(earlier) if earlier else None,
         imported=storage.absolute(splits_file) if splits_file else None,
     )
-    study = Study(run, entries, splits, trust_code, init)
+    study = Study(run, entries, splits, trust_code, init, skip_bad)
     held = f"{splits.folds} folds" if splits.folds else f"{len(splits.validation())} to validate"
     note(
         status,

@@ -3,48 +3,46 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data import storage
 from omtseg.data.tables import write_csv
-from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.jobs import cluster
 from omtseg.jobs.check import Entry, Reading
+from omtseg.jobs.fine_tuning import fine_tuning_settings, starting_model
 from omtseg.jobs.fitting import capacity
-from omtseg.jobs.prepare import Recipe, estimate_bytes, write_shards
+from omtseg.jobs.prepare import check_disk, first_recipe, write_shards
 from omtseg.jobs.publishing import assemble, mean_scores, publish, score_folds, score_model
-from omtseg.jobs.run import PLACEMENT_KEYS, Choices, Run
+from omtseg.jobs.run import Choices, Run
 from omtseg.jobs.segmenting import Row
 from omtseg.jobs.stages import Fold, Pipeline
 from omtseg.jobs.study import Study, note, open_study, save_splits, usable_cases, with_spacing
 from omtseg.models.assembly import check_settings
-from omtseg.models.saved import Description, Scores, read_description
+from omtseg.models.saved import Scores
 from omtseg.report import Status, recording
-
-FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
-# What a fine-tuned model takes from its start. The first group cannot change, because the weights depend on it.
-FIXED_BY_INIT = ("data.", "network.", "view.name", "view.phases", "view.spacing_mm", "net0.regions")
-INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas")
 
 
 @dataclass(frozen=True)
 class Trained:
     model: str | None  # None until every fold is finished
     scores: dict[str, Scores]  # by split
-    skipped: list[dict[str, str]]
+    unscored: list[dict[str, str]]  # held-out cases that failed, which count as Dice 0
 
 
 def prepare(data: str, folder: str, choices: Choices = Choices(), reading: Reading = Reading()) -> list[dict[str, str]]:
     """Write every usable case's phase I shard, and return the cases that failed."""
     run = Run(folder)
     settings = choices.resolve(run.settings())
-    build_view(settings)
+    reading = _remembered(reading, run.record())
+    if ":" not in settings.network.name:  # a user's own class is imported only to train it
+        check_settings(settings, trust_code=False)
     run.begin(settings, training=False)
     with recording(run.folder, "prepare", settings.model_dump(mode="json")) as status:
         if entries := list(usable_cases(data, run, settings, reading, status).values()):
             settings = with_spacing(settings, entries)
-            status.failures += write_shards(run, Recipe(settings, for_net0=build_view(settings).phases == 2), entries)
+            check_disk(run, settings, entries, 0, status)
+            run.remember(labels=reading.labels, channels=reading.channels)
+            status.failures += write_shards(run, first_recipe(settings), entries)
         return status.failures
 
 
@@ -72,8 +70,9 @@ def train(
     run = Run(folder)
     record = run.record()
     init = storage.absolute(init) if init else record.get("init_path")
-    start = _starting_model(run, init, record.get("init")) if init else None
-    settings = _resolve(run, choices, start[1] if start else None)
+    start = starting_model(run, init, record.get("init")) if init else None
+    settings = fine_tuning_settings(run, choices, start[1]) if start else choices.resolve(run.settings())
+    reading = _remembered(reading, record)
     trust_code = trust_code or choices.names(settings.network.name)
     check_settings(settings, trust_code=trust_code)
     if not cluster.ray_allowed() and settings.train.workers > 1:
@@ -92,11 +91,11 @@ def train(
         unfinished = [number for number in chosen if Pipeline(study, fitted, number).finished() is None]
         at_once = 1
         if unfinished:
-            check_disk(study, fitted, len(unfinished), status)
+            unmapped = sum(not Pipeline(study, fitted, number).has_phase_two_shards() for number in unfinished)
+            check_disk(run, fitted, [*study.training(None), *study.validation(None)], unmapped, status)
             at_once = min(len(unfinished), capacity(fitted))
         run.begin(settings, training=True, **facts)
-        if init:
-            storage.write_json(run.path("run.json"), run.record() | {"init_path": init})
+        run.remember(init_path=init, labels=reading.labels, channels=reading.channels)
         save_splits(study)
         pipelines = [Pipeline(study, fitted, number, at_once) for number in unfinished]
         try:
@@ -113,49 +112,10 @@ def train(
         return _conclude(study, fitted, finished, len(numbers), history, status)
 
 
-def _starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, Description]:
-    if init.rstrip("/") == run.path("model"):
-        raise InputError(f"{init} is this run's own model. Fine-tune it into a new RUN folder.")
-    model = read_description(init)
-    # If that run has trained again since, the model that we began with is among its earlier ones.
-    if (
-        earlier_id
-        and model.id != earlier_id
-        and storage.exists(kept := storage.join(storage.parent(init), "models", earlier_id))
-    ):
-        return kept, read_description(kept)
-    return init, model
-
-
-def _resolve(run: Run, choices: Choices, model: Description | None) -> Settings:
-    if model is None:
-        return choices.resolve(run.settings())
-    own = model.settings
-    gentler = {
-        "train.learning_rate": FINE_TUNING_RATE * own.train.learning_rate,
-        "net0.learning_rate": FINE_TUNING_RATE * own.net0.learning_rate,
-        **{key: value for key, value in layers.flatten(Settings().model_dump()).items() if key in PLACEMENT_KEYS},
-    }
-    inherited = {key: value for key, value in layers.flatten(own.model_dump()).items() if key.startswith(INHERITED)}
-    stored = run.settings() if run.record().get("training") else None
-    settings = choices.resolve(
-        stored or layers.apply(own, gentler), None if stored and not choices.preset else inherited
-    )
-    if fixed := [key for key in layers.differences(own, settings) if key.startswith(FIXED_BY_INIT)]:
-        raise InputError(f"Fine-tuning keeps the starting model's {', '.join(fixed)}. Leave that out of the settings.")
-    return settings
-
-
-def check_disk(study: Study, settings: Settings, folds: int, status: Status) -> None:
-    run = study.run
-    needed = estimate_bytes(settings, [*study.training(None), *study.validation(None)], folds)
-    free = storage.free_bytes(run.folder)
-    note(status, f"Shards will take up to about {needed / 1e9:.2f} GB. `omtseg clean` removes them afterwards.")
-    if free is not None and needed - sum(storage.list_files(run.shards()).values()) > free:
-        raise InputError(
-            f"The disk of {run.folder} has only {free / 1e9:.2f} GB free, and the shards need {needed / 1e9:.2f} GB. "
-            "Free some space, lower view.copies or the number of omt.gammas, or put RUN on another disk."
-        )
+def _remembered(reading: Reading, record: dict[str, Any]) -> Reading:
+    """What the user said about the files before holds until they say otherwise."""
+    channels = reading.channels or tuple(record.get("channels") or ()) or None
+    return Reading(reading.labels or record.get("labels"), channels, reading.trust)
 
 
 def _conclude(
@@ -180,6 +140,8 @@ def _conclude(
     rows = [row for fold in folds for row in scored("validation", [fold], study.validation(fold.number), fold.number)]
     if len(folds) == expected:
         rows += scored("test", folds, study.test(), None)
+    unscored = [{"case": row["case"], "message": row["message"]} for row in rows if "message" in row]
+    status.failures += unscored
     scores = {}
     for split in ("validation", "test"):
         if part := [row for row in rows if row["split"] == split]:
@@ -193,7 +155,7 @@ def _conclude(
     note(status, f"Training waited for data {waited:.1%} of the time.")
     if len(folds) < expected:
         note(status, f"{len(folds)} of {expected} folds are finished. The model is saved with the last.")
-        return Trained(None, scores, status.failures)
+        return Trained(None, scores, unscored)
     description, data = assemble(study, settings, folds)
     publish(run, description.model_copy(update={"scores": scores, "versions": status.versions}), data)
-    return Trained(run.path("model"), scores, status.failures)
+    return Trained(run.path("model"), scores, unscored)

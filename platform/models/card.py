@@ -4,6 +4,15 @@ from omtseg.config.layers import to_yaml
 from omtseg.data.labels import REGIONS
 from omtseg.models.saved import Description
 
+# By the name of the view or network that each paper introduced.
+PAPERS = {
+    "omt": "Lin et al., *A novel 2-phase residual U-net algorithm combined with optimal mass transportation for 3D "
+    "brain tumor detection and segmentation*, 2022.",
+    "res-gated": "Gammoudi, Ghozi and Mahjoub, on Res-Gated-3DUNet, 2024.",
+    "dense-2d": "Wu et al., *Multimodal brain tumor image segmentation based on DenseNet*, 2024.",
+    "ddb": "*Research and Analysis of Brain Glioma Imaging Based on Deep Learning*.",
+}
+
 
 def model_card(model: Description) -> str:
     settings, training = model.settings, model.training
@@ -14,6 +23,8 @@ def model_card(model: Description) -> str:
     table = "\n".join(["| Split | Cases | WT | TC | ET |", "|---|---|---|---|---|", *rows])
     caveat = "Mean Dice on the scans' own grids. Validation cases also chose the checkpoints, so they flatter a little."
     scores = f"{table}\n\n{caveat}" if rows else "None: no case was held out."
+    used = [PAPERS[name] for name in (settings.view.name, settings.network.name) if name in PAPERS]
+    citations = "\n".join(f"- {source}" for source in ["omtseg, in the version above.", *used])
     origin = f" It was fine-tuned from the model `{training.started_from}`." if training.started_from else ""
     return f"""# omtseg model `{model.id}`
 
@@ -47,6 +58,5 @@ Made with {", ".join(f"{name} {version}" for name, version in model.versions.ite
 
 Cite the data that it was trained on, under that data's own terms, and the method:
 
-- Lin et al., "A novel 2-phase residual U-net algorithm combined with optimal mass transportation for 3D brain tumor
-  detection and segmentation", 2022.
+{citations}
 """

@@ -50,7 +50,9 @@ class Description(BaseModel):
     @property
     def id(self) -> str:
         """Names what the model predicts: the same id means the same masks."""
-        return key_of(self.weights, self.settings.model_dump(mode="json", exclude={"train", "split"}, exclude_defaults=True))[:12]
+        return key_of(
+            self.weights, self.settings.model_dump(mode="json", exclude={"train", "split"}, exclude_defaults=True)
+        )[:12]
 
 
 def encode_members(members: Sequence[Member]) -> bytes:

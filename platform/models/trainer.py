@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils import clip_grad_norm_
 
 from omtseg.config.settings import Schedule, Settings
 from omtseg.data.feed import Batch
@@ -82,10 +83,11 @@ class Trainer:
         parts = list(self.optimiser.ready(rate))
         for part in parts:
             self.scaler.unscale_(part)
-        for network in self.network.parts:
-            torch.nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM, foreach=True)
-        for part in parts:
-            self.scaler.step(part)
+        norms = [clip_grad_norm_(part.parameters(), MAX_GRADIENT_NORM, foreach=True) for part in self.network.parts]
+        # Clipping spreads a float16 overflow to gradients that the scaler has already passed.
+        if not self.scaler.is_enabled() or torch.stack(norms).isfinite().all():
+            for part in parts:
+                self.scaler.step(part)
         self.scaler.update()
         self.progress.step += 1
         self.progress.loss_sum += value

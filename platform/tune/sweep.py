@@ -9,10 +9,10 @@ from omtseg.errors import InputError
 from omtseg.jobs import cluster
 from omtseg.jobs.check import Reading
 from omtseg.jobs.fitting import capacity
+from omtseg.jobs.prepare import check_disk
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import PLACEMENT_KEYS, Choices, Run
 from omtseg.jobs.study import note, open_study, save_splits
-from omtseg.jobs.train import check_disk
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, recording
 from omtseg.tune.ledger import Ledger
@@ -112,7 +112,8 @@ def _checked(settings: Settings, plan: Search, trust_code: bool) -> list[Setting
 
 
 def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most: int | None, status: Status) -> None:
-    check_disk(experiment.study, experiment.pipeline(next(ledger.search.space.extremes())).settings, 1, status)
+    study, settings = experiment.study, experiment.pipeline(next(ledger.search.space.extremes())).settings
+    check_disk(study.run, settings, [*study.training(None), *study.validation(None)], 1, status)
     room = min(map(capacity, {variant.train: variant for variant in variants}.values()))
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")

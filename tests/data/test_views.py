@@ -8,7 +8,7 @@ from omtseg.data import shards
 from omtseg.data.case import read_case
 from omtseg.data.discovery import find_cases
 from omtseg.data.feed import Feed
-from omtseg.data.samples import rotation_by, training_samples
+from omtseg.data.samples import rotation_by, training_samples, varied_tumour
 from omtseg.data.scan import Scan
 from omtseg.data.views import VIEWS, build_view
 from omtseg.errors import InputError
@@ -105,3 +105,11 @@ def test_damaged_and_newer_shards_are_never_read(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "FORMAT", 0)
     with pytest.raises(InputError, match="Upgrade"):
         shards.read_sample(path, 0)
+
+
+def test_a_varied_tumour_never_wraps_round_the_grid():
+    probability = torch.zeros(20, 20, 20)
+    probability[:4, :4, -4:] = 1
+    masks = [varied_tumour(probability, (1, 1, 1), np.random.default_rng(seed)) for seed in range(40)]
+    assert not any(mask[15:].any() or mask[:, 15:].any() or mask[..., :5].any() for mask in masks)
+    assert len({int(mask.sum()) for mask in masks}) > 5

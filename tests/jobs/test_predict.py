@@ -6,6 +6,7 @@ import pytest
 
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.tables import read_csv
+from omtseg.errors import InputError
 from omtseg.jobs.check import Reading
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
@@ -92,3 +93,23 @@ def test_evaluate_knows_a_training_case_under_another_name(run_predict, phantoms
     result = evaluate(str(tmp_path / "out"), str(tmp_path / "data"), str(tmp_path / "scores"))
     assert result.trained_on == ["renamed"]
     assert {row["scored"] for row in result.summary} == {2}
+
+
+def test_no_option_lets_a_mask_replace_its_scan(trained_run, tmp_path):
+    phantom = make_phantom(1)
+    nibabel.save(nibabel.Nifti1Image(np.moveaxis(phantom.image, 0, -1), phantom.affine), tmp_path / "p1.nii.gz")
+    before, reading = (tmp_path / "p1.nii.gz").read_bytes(), Reading(channels=("flair", "t1", "t1ce", "t2"))
+    with pytest.raises(InputError, match="one of the input files"):
+        predict(str(trained_run / "model"), str(tmp_path), str(tmp_path), reading=reading, overwrite=True)
+    assert (tmp_path / "p1.nii.gz").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "text", ["case,flair,labels\na,a.nii.gz,b.nii.gz\n", "case;status;review;model\na;ok;False;1\n"]
+)
+def test_somebody_elses_cases_csv_is_refused_before_any_work(run_predict, tmp_path, text):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/cases.csv").write_text(text)
+    with pytest.raises(InputError, match=r"cases\.csv.*another OUT"):
+        run_predict()
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == [text]

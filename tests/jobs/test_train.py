@@ -226,11 +226,59 @@ def test_the_disk_estimate_is_close_and_refuses_early(phantoms, trained_run, tmp
     from omtseg.jobs.check import check
     from omtseg.jobs.prepare import estimate_bytes
 
-    estimate = estimate_bytes(Segmenter.load(trained_run / "model").settings, check(str(phantoms)).entries, 1)
+    settings, entries = Segmenter.load(trained_run / "model").settings, check(str(phantoms)).entries
+    estimate = sum(estimate_bytes(settings, entry, focused=focused) for entry in entries for focused in (False, True))
     assert 0.8 < estimate / sum(path.stat().st_size for path in trained_run.rglob("*.parquet")) < 2.5
     monkeypatch.setattr(storage, "free_bytes", lambda folder: 1000)
     with pytest.raises(InputError, match="GB free"):
         train(str(phantoms), str(tmp_path), tiny())
+    with pytest.raises(InputError, match="GB free"):
+        prepare(str(phantoms), str(tmp_path), tiny())
+
+
+def test_a_case_that_cannot_be_mapped_costs_no_finished_work(phantoms, tmp_path, monkeypatch):
+    from omtseg.data.views.omt import OmtView
+    from omtseg.errors import MapError
+
+    place, victim = OmtView.place, []
+
+    def failing(view, scan, tumour, *rest):
+        victim[:] = victim or [scan.brain.sum()]
+        if tumour is not None and scan.brain.sum() == victim[0]:
+            raise MapError("no valid map")
+        return place(view, scan, tumour, *rest)
+
+    monkeypatch.setattr(OmtView, "place", failing)
+    with pytest.raises(InputError, match=r"(?s)no valid map.*--skip-bad"):
+        train(str(phantoms), str(tmp_path), tiny())
+    net0 = stamps(tmp_path / "networks", "*.safetensors")
+    assert train(str(phantoms), str(tmp_path), skip_bad=True).model
+    assert len(net0) == 1
+    assert net0.items() < stamps(tmp_path / "networks", "*.safetensors").items()
+
+
+def test_a_held_out_case_that_fails_scores_zero_until_it_is_mended(phantoms, tmp_path, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr("omtseg.jobs.publishing.case_figure", None)
+        first = train(str(phantoms), str(tmp_path), tiny({"net0.epochs": 10, "train.epochs": 15}))
+    assert first.unscored
+    assert Segmenter.load(first.model).description.scores["validation"].dice["WT"] == 0
+    assert not train(str(phantoms), str(tmp_path)).unscored
+    assert Segmenter.load(first.model).description.scores["validation"].dice["WT"] > 0
+
+
+def test_fine_tuning_with_a_preset_is_gentle_validated_and_repeatable(phantoms, tmp_path):
+    start = train(str(phantoms), str(tmp_path / "start"), tiny({"split.validation": 0})).model
+    for seed in range(3):
+        write_phantom(str(tmp_path / "data" / f"p{seed}"), make_phantom(30 + seed))
+    (tmp_path / "c.yaml").write_text("preset: cpu\nnet0.epochs: 1\ntrain.epochs: 1\npredict.orientations: 1")
+    for name, config in (("named", str(tmp_path / "c.yaml")), ("inherited", None)):
+        arguments = (str(tmp_path / "data"), str(tmp_path / name), Choices(config=config))
+        result = train(*arguments, init=start)
+        assert "validation before fine-tuning" in result.scores
+        assert train(*arguments, init=start) == result
+        rate = Segmenter.load(result.model).settings.train.learning_rate
+        assert rate == pytest.approx(0.3 * layers.preset("cpu").train.learning_rate)
 
 
 def test_a_users_own_network_trains_and_loads_only_when_trusted(phantoms, tmp_path, monkeypatch):

@@ -102,3 +102,10 @@ def test_the_papers_schedule_drops_five_percent_every_ten_epochs():
 def test_regions_are_nested():
     probabilities = torch.tensor([[0.1, 0.9, 0.9, 0.9, 0.9], [0.9, 0.1, 0.9, 0.9, 0.9], [0.9, 0.9, 0.1, 0.9, 0.9]])
     assert nested_depth(probabilities, torch.tensor([True] * 4 + [False])).tolist() == [0, 1, 2, 3, 0]
+
+
+def test_a_float16_overflow_skips_the_step_of_every_optimiser():
+    half = trainer(train__precision="float16", train__optimiser="muon")
+    half.network.parts[0].stem.weight.register_hook(lambda gradient: gradient * torch.inf)
+    half.step(next(batches_from(0)), 1e-3)
+    assert all(parameter.isfinite().all() for parameter in half.network.parameters())

@@ -9,6 +9,7 @@ Every part resumes, so times are right only in a new OUT.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,9 @@ from omtseg.data.tables import read_csv
 from omtseg.metrics.statistics import paired_difference
 
 AFRICA = "BraTS-SSA-"
+# The cpu preset, made cheaper for the parts that train it many times.
+SMALLER = ("network.widths=8,16,32,64,96", "view.copies=2", "predict.min_et_mm3=200", "predict.maps=1")
+SMALLER += ("predict.orientations=4", "predict.min_component_mm3=0")
 PAPERS = {
     "resunet-omt": (
         "omt.size=48 omt.mesh_mm=9 network.widths=8,16,32,64 net0.epochs=30 "
@@ -88,6 +92,7 @@ def preset(data, out, arguments):
 
 def views(data, out, arguments):
     """The cost of a step is the same in every view, so equal steps are equal time. Each fold has its own Net0."""
+    os.environ.update(OMTSEG_NO_RAY="1", OMP_NUM_THREADS="1")  # one process, whose CPU time can be counted
     both, single = (
         (f"net0.epochs={arguments.epochs * 2 // 5}", f"train.epochs={arguments.epochs * 3 // 5}"),
         f"train.epochs={arguments.epochs}",
@@ -104,13 +109,13 @@ def views(data, out, arguments):
             continue
         run = out / name.replace(", ", "-").replace(" ", "-")
         shared = ("train.validations=1", "train.keep_best=1")  # so that no validation label chooses a checkpoint
-        omtseg("train", data / "train", run, "--preset", "cpu", "--folds", 3, *sets(*shared, *settings))
+        spent = os.times().children_user
+        omtseg("train", data / "train", run, "--preset", "cpu", "--folds", 3, *sets(*SMALLER, *shared, *settings))
         results[name] = {
             row["case"]: [float(row[f"dice_{r}"]) for r in REGIONS] for row in read_csv(str(run / "validation.csv"))
         }
         show_dice(name, results[name])
-        last = {(row["fold"], row["network"]): float(row["seconds"]) for row in read_csv(str(run / "history.csv"))}
-        show("  training minutes a fold", sum(last.values()) / 180)
+        show("  CPU minutes a fold, with its shards and scoring", (os.times().children_user - spent) / 180)
     first, *others = results
     for name in others:
         show_difference(f"{first} minus {name}", results[first], results[name])
@@ -132,7 +137,7 @@ def fine_tuning(data, out, arguments):
         out / "before/run",
         "--preset",
         "cpu",
-        *sets("net0.epochs=40", "train.epochs=50", "view.copies=2"),
+        *sets(*SMALLER, "net0.epochs=30", "train.epochs=45"),
     )
     omtseg(
         "train",
@@ -140,7 +145,7 @@ def fine_tuning(data, out, arguments):
         out / "after/run",
         "--init",
         out / "before/run/model",
-        *sets("net0.epochs=30", "train.epochs=40"),
+        *sets("net0.epochs=25", "train.epochs=40"),
     )
     dice = {name: case_dice(out / name / "run/model", out / "africa-test", out / name) for name in ("before", "after")}
     for name in dice:
@@ -166,7 +171,7 @@ def main():
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--epochs", type=int, default=250, help="of each run of `views`, over both phases")
+    parser.add_argument("--epochs", type=int, default=100, help="of each run of `views`, over both phases")
     parser.add_argument("--only", nargs="+", help="some of the views or papers, by name")
     arguments = parser.parse_args()
     parts[arguments.part](arguments.data.resolve(), arguments.out.resolve(), arguments)

@@ -215,7 +215,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
-    parser.add_argument("--cases", type=int, default=60, help="the most cases of DATA to use")
+    parser.add_argument("--cases", type=int, default=48, help="the most cases of DATA to use")
     parser.add_argument("--seconds", type=float, default=30, help="of training")
     parser.add_argument("--phantoms", type=int, nargs=2, default=(100, 1000))
     arguments = parser.parse_args()

@@ -195,7 +195,7 @@ def side_by_side(jobs: Sequence[Callable[[], object]], at_once: int) -> None:
         threads.map(lambda job: job(), jobs, chunksize=1)
 
 
-class _Token:
+class StageLock:
     """An actor that does nothing but hold a name."""
 
 
@@ -204,7 +204,7 @@ def exclusive(name: str) -> Iterator[None]:
     """Let one process of this job in at a time. The lock is a named actor, so it dies with its holder."""
     import ray
 
-    lock: Any = ray.remote(_Token).options(
+    lock: Any = ray.remote(StageLock).options(
         name=name, num_cpus=0, scheduling_strategy="DEFAULT", label_selector=on_this_node()
     )
     while True:

@@ -18,7 +18,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 RAY_PAYS_FROM_SECONDS = 25.0  # of work; starting Ray and its workers costs about ten
-TASK_SECONDS = 4.0
+RUNNING_RAY_PAYS_FROM_SECONDS = 4.0
+TASK_SECONDS = 10.0  # a CPU idles for about 0.15 s between two tasks
 WORKER_DEATHS = 3  # before an item is given up
 LOST = "the worker died each time that it took this case, most likely for lack of memory. Give the workers more."
 SAME_SOFTWARE = "Check that every node has the same omtseg and packages."
@@ -35,7 +36,7 @@ class Step:
 def uses_ray(items: int, seconds_each: float) -> bool:
     if not cluster.ray_allowed() or items < 2:
         return False
-    worth_it = items * seconds_each >= (TASK_SECONDS if cluster.connected() else RAY_PAYS_FROM_SECONDS)
+    worth_it = items * seconds_each >= (RUNNING_RAY_PAYS_FROM_SECONDS if cluster.connected() else RAY_PAYS_FROM_SECONDS)
     return cluster.on_cluster() or worth_it
 
 
@@ -147,7 +148,7 @@ def _dataset(steps: Sequence[Step], items: Mapping[int, Any], per_task: int) -> 
     import ray.data
 
     # Long tasks save scheduling. They shorten towards the end, so that the workers finish together.
-    blocks, queue, left, shares = [], iter(items.items()), len(items), 3 * cluster.slots(1)
+    blocks, queue, left, shares = [], iter(items.items()), len(items), 2 * cluster.slots(1)
     while left:
         blocks.append(_table(dict(islice(queue, max(1, min(per_task, left // shares))))))
         left -= len(blocks[-1])

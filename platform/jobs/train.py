@@ -33,7 +33,7 @@ def prepare(data: str, folder: str, choices: Choices = Choices(), reading: Readi
     """Write every usable case's phase I shard, and return the cases that failed."""
     run = Run(folder)
     settings = choices.resolve(run.settings())
-    reading = _remembered(reading, run.record())
+    reading = remembered(reading, run.record())
     if ":" not in settings.network.name:  # a user's own class is imported only to train it
         check_settings(settings, trust_code=False)
     run.begin(settings, training=False)
@@ -72,7 +72,7 @@ def train(
     init = storage.absolute(init) if init else record.get("init_path")
     start = starting_model(run, init, record.get("init")) if init else None
     settings = fine_tuning_settings(run, choices, start[1]) if start else choices.resolve(run.settings())
-    reading = _remembered(reading, record)
+    reading = remembered(reading, record)
     trust_code = trust_code or choices.names(settings.network.name)
     check_settings(settings, trust_code=trust_code)
     if not cluster.ray_allowed() and settings.train.workers > 1:
@@ -112,7 +112,7 @@ def train(
         return _conclude(study, fitted, finished, len(numbers), history, status)
 
 
-def _remembered(reading: Reading, record: dict[str, Any]) -> Reading:
+def remembered(reading: Reading, record: dict[str, Any]) -> Reading:
     """What the user said about the files before holds until they say otherwise."""
     channels = reading.channels or tuple(record.get("channels") or ()) or None
     return Reading(reading.labels or record.get("labels"), channels, reading.trust)

@@ -65,7 +65,7 @@ class Ledger:
             rows = [dict(row) for row in trial.main_history]
             if trial.regions:
                 rows[-1]["final_dice"] = trial.dice
-            folder = self.run.path("tensorboard", f"sweep-{self.key[:6]}", f"trial-{trial.number}")
+            folder = self.run.path("tensorboard", f"trial-{trial.number}-of-{self.key[:6]}")
             write_events(folder, 0, rows, _shown(trial))
         self._save(trial)
 

@@ -5,6 +5,7 @@ Tune's own state is pickled, so it goes in a temporary folder and is never read 
 
 import os
 import tempfile
+import textwrap
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,9 +55,11 @@ class _Asha(AsyncHyperBandScheduler):
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         """A trial reports its own failures, so this is its driver's death or a fault in Ray."""
-        cause = str(trial.get_error() or "").strip()
-        known = self.ledger.trials[Trial.model_validate_json(trial.config["trial"]).number]
-        self.ledger.record(known.model_copy(update={"status": "failed", "message": f"Ray could not run it. {cause}"}))
+        number = Trial.model_validate_json(trial.config["trial"]).number
+        cause = textwrap.shorten(str(trial.get_error()), 300)
+        # If Tune starts it again, its next report replaces this one.
+        failed = {"status": "failed", "message": f"Ray lost its driver on attempt {trial.num_failures}. {cause}"}
+        self.ledger.record(self.ledger.trials[number].model_copy(update=failed))
 
     def save(self, checkpoint_path: str) -> None:
         """The ledger is the state."""
@@ -93,7 +96,7 @@ def run_here(ledger: Ledger, experiment: Experiment) -> None:
                 break
 
 
-def _drive(config: dict[str, str], experiment: Experiment) -> None:
+def trial_driver(config: dict[str, str], experiment: Experiment) -> None:
     for news in experiment.run(Trial.model_validate_json(config["trial"])):
         tune.report(_report(news))
 
@@ -101,7 +104,7 @@ def _drive(config: dict[str, str], experiment: Experiment) -> None:
 def run_on_tune(ledger: Ledger, experiment: Experiment) -> None:
     os.environ.update(_TUNE_SETTINGS)
     trainable = tune.with_resources(
-        tune.with_parameters(_drive, experiment=experiment), tune.PlacementGroupFactory([_DRIVER_RESOURCES])
+        tune.with_parameters(trial_driver, experiment=experiment), tune.PlacementGroupFactory([_DRIVER_RESOURCES])
     )
     config = tune.TuneConfig(
         search_alg=_FromLedger(ledger),

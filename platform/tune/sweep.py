@@ -13,6 +13,7 @@ from omtseg.jobs.prepare import check_disk
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import PLACEMENT_KEYS, Choices, Run
 from omtseg.jobs.study import note, open_study, save_splits
+from omtseg.jobs.train import remembered
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, recording
 from omtseg.tune.ledger import Ledger
@@ -56,6 +57,7 @@ def tune(
     """
     run = Run(folder)
     settings = choices.resolve(run.settings())
+    reading = remembered(reading, run.record())
     plan = Search.of(read_space(space), search, trials, seed)
     if at_once is not None and at_once < 1:
         raise InputError(f"--at-once must be at least 1, not {at_once}.")
@@ -72,6 +74,7 @@ def tune(
         if not study.validation(None):
             raise InputError("A sweep compares validation scores, and no case is held out. Raise split.validation.")
         save_splits(study)
+        run.remember(labels=reading.labels, channels=reading.channels)
         key = layers.key_of(
             FORMAT,
             {key: value for key, value in layers.flatten(settings.model_dump()).items() if key not in PLACEMENT_KEYS},
@@ -112,8 +115,9 @@ def _checked(settings: Settings, plan: Search, trust_code: bool) -> list[Setting
 
 
 def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most: int | None, status: Status) -> None:
-    study, settings = experiment.study, experiment.pipeline(next(ledger.search.space.extremes())).settings
-    check_disk(study.run, settings, [*study.training(None), *study.validation(None)], 1, status)
+    study, first = experiment.study, experiment.pipeline(ledger.search.propose([]))
+    cases = [*study.training(None), *study.validation(None)]
+    check_disk(study.run, first.settings, cases, int(not first.has_phase_two_shards()), status)
     room = min(map(capacity, {variant.train: variant for variant in variants}.values()))
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")

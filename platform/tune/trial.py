@@ -13,7 +13,7 @@ from omtseg.config.settings import Settings
 from omtseg.errors import OmtsegError
 from omtseg.jobs.publishing import mean_scores, score_folds
 from omtseg.jobs.stages import Pipeline
-from omtseg.jobs.study import Study, with_spacing
+from omtseg.jobs.study import Study, listed, with_spacing
 from omtseg.tune.space import Values
 
 QUARTERS = 4  # of the main network's schedule, the unit of a rung
@@ -67,6 +67,8 @@ class Experiment:
             fold = pipeline.run()
             trial.history = pipeline.history()
             rows = score_folds(self.study, pipeline.settings, [fold], self.study.validation(None), figures=False)
+            if unscored := [row for row in rows if "message" in row]:
+                raise OmtsegError(f"{len(unscored)} validation case(s) could not be scored:{listed(unscored)}")
             trial.status, trial.regions = "finished", mean_scores(rows).dice
         except Exception as error:  # one failed trial never stops the rest
             trial.status = "failed"

@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -42,7 +43,7 @@ def fan_out_failures(scratch):
         except OutageError as error:
             return fanout.explain(error)
 
-    # An outage ends the job, and each task waits for it once. There are about 30 tasks.
+    # An outage ends the job, and each task waits for it once. There are about 20 tasks.
     with pytest.raises(OutageError, match="S3 is down"):
         list(fanout.fan_out(outage, range(600), "Waiting", seconds_each=0.01))
     assert 0 < len(list(Path(scratch).glob("tried-*"))) < 60
@@ -64,6 +65,25 @@ def impossible_requests(data, model, scratch):
     ]:
         with pytest.raises(InputError, match=asked):
             job(data, f"{scratch}/impossible")
+
+
+def failing_trials(data, scratch):
+    from omtseg.tune.sweep import tune
+    from omtseg.tune.trial import Experiment
+    from tests.tiny import tiny
+
+    class Doomed(Experiment):
+        def run(self, trial):
+            if trial.number == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return super().run(trial)
+
+    Path(space := f"{scratch}/space.yaml").write_text("train.learning_rate: {grid: [0.006, 1.0e+30]}")
+    with patch("omtseg.tune.sweep.Experiment", Doomed), patch("omtseg.tune.runner.DRIVER_DEATHS", 1):
+        result = tune(data, f"{scratch}/run", space, tiny({"view.phases": 1}), early_stopping=False)
+    killed, diverged = (failure["message"] for failure in result.failures)
+    assert "lost its driver" in killed and diverged.startswith("The loss became"), result.failures
+    assert result.best is None
 
 
 def staged_prediction(model, data, out):

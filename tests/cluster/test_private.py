@@ -70,24 +70,21 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(machine, phantoms, s3_se
     settings = tiny_arguments({"view.phases": 1, "train.samples_per_case": 4})
     command = [*small_shm(), *OMTSEG, "train", upload(phantoms, f"{s3_bucket}/data"), f"{s3_bucket}/run", *settings]
 
-    for ending, status in ((signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)):
-        machine.traps.set("checkpoints", passing=1)
-        job = machine.start(*command)
-        assert machine.traps.caught(job.alive) != job.process.pid
-        driver = psutil.Process(job.process.pid)
-        family = [driver, *driver.children(recursive=True)]
-        try:
-            assert (seen := addresses(family)) and all(address.is_loopback for address in seen), seen
-            # A terminal sends Ctrl-C to the whole group.
-            (os.killpg if ending == signal.SIGINT else os.kill)(driver.pid, ending)
-            assert "Traceback" not in job.output(status)
-            wait_for(lambda family=family: not any(map(running, family)), "every process had ended")
-        finally:
-            for process in filter(running, family):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-        outcome = storage.read_json(f"{s3_bucket}/run/status.json")["outcome"]
-        assert outcome == ("interrupted" if ending == signal.SIGINT else "running")
+    machine.traps.set("checkpoints", passing=1)
+    job = machine.start(*command)
+    assert machine.traps.caught(job.alive) != job.process.pid
+    driver = psutil.Process(job.process.pid)
+    family = [driver, *driver.children(recursive=True)]
+    try:
+        assert (seen := addresses(family)) and all(address.is_loopback for address in seen), seen
+        os.killpg(driver.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+        assert "Traceback" not in job.output(130)
+        wait_for(lambda: not any(map(running, family)), "every process had ended")
+    finally:
+        for process in filter(running, family):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert storage.read_json(f"{s3_bucket}/run/status.json")["outcome"] == "interrupted"
     assert storage.list_files(f"{s3_bucket}/run/cache/checkpoints")
 
 

@@ -87,7 +87,7 @@ def test_the_best_trial_is_published_without_training_again(phantoms, swept, tmp
 
 def test_tensorboard_has_each_trials_curves_and_settings(swept):
     for row in read_csv(str(swept / "trials.csv")):
-        (folder,) = swept.glob(f"tensorboard/*/trial-{row['trial']}")
+        (folder,) = swept.glob(f"tensorboard/trial-{row['trial']}-of-*")
         events = EventAccumulator(str(folder)).Reload()
         start = parse_session_start_info_plugin_data(
             events.PluginTagToContent("hparams")["_hparams_/session_start_info"]

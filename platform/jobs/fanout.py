@@ -162,7 +162,8 @@ def _dataset(steps: Sequence[Step], items: Mapping[int, Any], per_task: int) -> 
             # The actors reserve no CPU, so they can never starve the steps that feed them.
             pool = ray.data.ActorPoolStrategy(min_size=1, max_size=max(1, min(cluster.slots(1, 1), len(items))))
             actors = {"compute": pool, "num_gpus": step.gpus, "num_cpus": 0, "max_task_retries": 1}
-            dataset = dataset.map_batches(_Apply, fn_constructor_args=[step.function], **actors, **options)
+            one_by_one = options | {"batch_size": 1}  # with GPUs, Ray Data insists on a size
+            dataset = dataset.map_batches(_Apply, fn_constructor_args=[step.function], **actors, **one_by_one)
     return dataset
 
 

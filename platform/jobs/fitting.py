@@ -185,8 +185,8 @@ def _fit_on_ray(job: FitJob, at_once: int) -> None:
 def _work(job: FitJob, cpus: int, gpus: int) -> None:
     torch.set_num_threads(cpus)
     torch.backends.cudnn.benchmark = True
-    device = torch.device("cpu")
-    if gpus:
+    device = pick_device(job.feed.settings.train.device if gpus else "cpu")
+    if device.type == "cuda":
         import ray.train.torch
 
         device = ray.train.torch.get_devices()[0]

@@ -92,5 +92,24 @@ def staged_prediction(model, data, out):
     predict(model, data, out, staged=True)
 
 
+def pretended_gpu(model, data, scratch):
+    """Ray schedules for a GPU that is only a number, and the networks run on the CPU."""
+    import ray
+
+    from omtseg.jobs.predict import predict
+    from omtseg.jobs.train import train
+    from tests.tiny import tiny
+
+    ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=200 << 20)
+    with (
+        patch("omtseg.jobs.cluster.wants_gpu", return_value=True),
+        patch.object(fanout, "_singly", wraps=fanout._singly) as rest,
+    ):
+        assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model
+        with patch("omtseg.jobs.segmenting.uses_ray", return_value=True):
+            predict(model, data, f"{scratch}/staged", device="cpu")
+    assert len(rest.call_args.args[0]) == 6  # it was the stream of two phases
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

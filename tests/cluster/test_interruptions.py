@@ -1,12 +1,15 @@
 """Failures that need no cluster. After each, the same command must give the very result of an unbroken run."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from omtseg.data.masks import read_mask
+from omtseg.data.storage import OutageError, read_json
 from omtseg.data.tables import read_csv
+from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import train
 from omtseg.models.saved import read_description
@@ -101,6 +104,26 @@ def test_a_full_disk_stops_prediction_and_blames_no_case(phantoms, unbroken, for
     assert read_csv(str(out / "cases.csv")) == []
     assert forks.run(*job) is None
     assert masks(out) == masks(unbroken / "masks")
+
+
+@pytest.mark.parametrize("command", ["train", "predict", "evaluate"])
+def test_a_long_outage_is_waited_for_once_and_blames_no_case(phantoms, unbroken, tmp_path, monkeypatch, command):
+    tried = []
+
+    def down(path):
+        tried.append(path)
+        raise OutageError("S3 is down")
+
+    monkeypatch.setattr("omtseg.data.nifti.read", down)
+    job, *inputs = {
+        "train": (partial(train, choices=SETTINGS), phantoms),
+        "predict": (predict, unbroken / "run/model", phantoms),
+        "evaluate": (evaluate, unbroken / "masks", phantoms),
+    }[command]
+    with pytest.raises(OutageError):
+        job(*map(str, inputs), str(tmp_path))
+    assert len({Path(path).parent for path in tried}) == 1
+    assert read_json(str(tmp_path / "status.json"))["failures"] == []
 
 
 @pytest.mark.parametrize("place", ["parquet", "checkpoints", "stage.json", "/model/.*json"])

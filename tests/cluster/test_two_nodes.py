@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -15,7 +16,7 @@ from omtseg.jobs.train import train
 from omtseg.models.assembly import one_thread
 from omtseg.models.saved import read_description
 from tests.cluster.comparing import SMALL_BLOCKS, assert_same_training, exact, upload
-from tests.cluster.nodes import two_nodes
+from tests.cluster.nodes import Machine, two_nodes
 from tests.cluster.traps import wait_for
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 from tests.tiny import tiny, tiny_arguments
@@ -79,7 +80,14 @@ def test_train_predict_and_tune_are_submitted(cluster, bucket, phantoms, tmp_pat
     storage.write_bytes(space := f"{bucket}/space.yaml", b"train.learning_rate: {grid: [0.006, 0.008, 1.0e-9]}")
     sweep, before = f"{bucket}/sweep", cluster.training_workers()
     cluster.traps.set("sweep/scores/")
-    job = cluster.submit("tune", data, sweep, "--space", space, *tiny_arguments(settings | {"train.warm_start": False}))
+    job = cluster.submit(
+        "tune",
+        data,
+        sweep,
+        "--space",
+        space,
+        *tiny_arguments(settings | {"train.warm_start": False, "train.samples_per_case": 20}),
+    )
     os.kill(cluster.traps.caught(job.alive), signal.SIGKILL)
     logs += job.output()
     trials = read_csv(f"{sweep}/trials.csv")
@@ -118,6 +126,12 @@ def test_the_stream_for_gpus_gives_the_same_masks(cluster, phantoms, trained_run
     cluster.start(*DRIVERS, "staged_prediction", trained_run / "model", data, tmp_path / "staged").output()
     assert_same_masks(tmp_path / "staged", trained_run / "model", data, tmp_path / "plain")
     assert [row["status"] for row in read_csv(str(tmp_path / "staged/cases.csv"))].count("failed") == 1
+
+
+def test_training_and_prediction_are_scheduled_for_a_gpu(phantoms, trained_run, tmp_path):
+    with closing(Machine({})) as machine:
+        machine.start(*DRIVERS, "pretended_gpu", trained_run / "model", phantoms, tmp_path).output()
+    assert_same_masks(tmp_path / "staged", trained_run / "model", phantoms, tmp_path / "plain")
 
 
 def test_failures_of_workers_are_told_truthfully(cluster, tmp_path):

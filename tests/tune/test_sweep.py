@@ -21,7 +21,7 @@ from omtseg.tune.sweep import tune
 from tests.cluster.forks import forking
 from tests.tiny import tiny, tiny_arguments
 
-LEARNS = {"view.phases": 1, "train.epochs": 4, "train.samples_per_case": 4, "train.precision": "float32"}
+LEARNS = {"view.phases": 1, "train.epochs": 4, "train.samples_per_case": 10, "train.precision": "float32"}
 # The second trial learns nothing.
 RATES = "train.learning_rate: {grid: [0.006, 1.0e-9, 0.008]}"
 

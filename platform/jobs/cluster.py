@@ -81,7 +81,7 @@ def connect(*, dashboard: bool = False) -> str | None:
 
 def _start(dashboard: bool) -> None:
     import ray
-    from ray._private import ray_constants, worker
+    from ray._private import ray_constants, utils, worker
 
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if on_cluster():
@@ -94,8 +94,9 @@ def _start(dashboard: bool) -> None:
     ray_constants.ENABLE_RAY_CLUSTER = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] != "0"
     worker._worker_logs_enabled = False  # the scheduler's advice is for those who run a cluster
     store_bytes = OBJECT_STORE_BYTES * min(max(local_cpus() // 2, 1), 8)
+    cpus = min(local_cpus(), int(utils.get_num_cpus()) or 1)  # Ray knows a container's limit, but not Slurm's affinity
     with _private_home():
-        ray.init(address="local", include_dashboard=dashboard, object_store_memory=store_bytes, **quiet)
+        ray.init(address="local", num_cpus=cpus, include_dashboard=dashboard, object_store_memory=store_bytes, **quiet)
 
 
 def _worker_environment() -> dict[str, dict[str, str]]:

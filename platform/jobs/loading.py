@@ -1,8 +1,9 @@
-"""A training worker's batches, decoded ahead of time by Ray Data tasks on its own node, where the cache is."""
+"""A training worker's batches, decoded ahead of time by Ray Data on its own node, where the cache is."""
 
 import math
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ BLOCK_BYTES = 48 << 20  # of batches that one loading task returns
 BLOCKS_AT_ONCE = 2000  # in one Ray Dataset, whose planning time grows with their number
 OWN_BLOCKS = 4  # that a worker loads itself, during the seconds that Ray Data takes to start
 LOADERS_PER_GPU = 4
+SCHEDULING_SECONDS = 0.1  # as long as Ray Data itself waits while a task is running
 
 _COLUMNS = {"images": np.float16, "depths": np.uint8}
 
@@ -58,37 +60,58 @@ def _pump(blocks: Iterator[Any], ready: "queue.Queue[Any]") -> None:
 
 def _blocks(feed: Feed, steps: range, block_steps: int, loaders: int) -> Iterator[Any]:
     import ray.data
+    from ray.data._internal.execution.execution_callback import ExecutionCallback
+
+    class Paced(ExecutionCallback):
+        """Ray Data's scheduler spins whenever its output is full, which is nearly always, and would take a core."""
+
+        last = 0.0
+
+        def on_execution_step(self, executor: Any) -> None:
+            time.sleep(max(0.0, self.last + SCHEDULING_SECONDS - time.monotonic()))
+            self.last = time.monotonic()
 
     cluster.configure_data()
     for start in range(0, len(steps), block_steps * BLOCKS_AT_ONCE):
         part = steps[start : start + block_steps * BLOCKS_AT_ONCE]
         rows = [{"first": first} for first in part[::block_steps]]
         dataset: Any = ray.data.from_items(rows, override_num_blocks=len(rows))
+        dataset.context.custom_execution_callback_classes = [Paced]
         options = dataset.context.execution_options
         options.preserve_order = True
         # Every worker has a stream of its own, and each would otherwise fill its share of the whole cluster's store.
         options.resource_limits = options.resource_limits.copy(object_store_memory=(2 * loaders + 2) * BLOCK_BYTES)
         dataset = dataset.map_batches(
-            partial(_load, feed, block_steps, part.stop, *rank_and_world()),
+            _Loader,
+            fn_constructor_args=(feed, block_steps, part.stop, *rank_and_world()),
             batch_size=None,
-            compute=ray.data.TaskPoolStrategy(size=loaders),
+            compute=ray.data.ActorPoolStrategy(size=loaders),
             num_cpus=0,  # the workers may hold every CPU, and a loader that asked for one would wait for ever
             label_selector=cluster.on_this_node(),
         )
         yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 
 
-def _load(feed: Feed, block_steps: int, last: int, rank: int, world: int, rows: Any) -> Any:
-    import pyarrow as pa
+class _Loader:
+    """An actor, because Ray ends a task's process after an idle second, and the next would import PyTorch again."""
 
-    torch.set_num_threads(1)
-    steps = [step for first in rows["first"].tolist() for step in range(first, min(first + block_steps, last))]
-    try:
-        batches = list(feed.batches(steps, rank, world))
-    except OmtsegError as error:
-        return pa.table({"error": [str(error)]})
-    columns = {
-        name: pa.array([getattr(b, name).numpy().data.cast("B") for b in batches], pa.large_binary())
-        for name in _COLUMNS
-    }
-    return pa.table({**columns, "seeds": [batch.seeds for batch in batches]})
+    def __init__(self, feed: Feed, block_steps: int, last: int, rank: int, world: int) -> None:
+        torch.set_num_threads(1)
+        self.batches = partial(feed.batches, rank=rank, world=world)
+        self.block_steps = block_steps
+        self.last = last
+
+    def __call__(self, rows: Any) -> Any:
+        import pyarrow as pa
+
+        blocks = [range(first, min(first + self.block_steps, self.last)) for first in rows["first"].tolist()]
+        try:
+            batches = list(self.batches(step for block in blocks for step in block))
+        except OmtsegError as error:
+            return pa.table({"error": [str(error)]})
+        # Bytes, because pyarrow never releases a memoryview that it is given.
+        columns = {
+            name: pa.array([getattr(b, name).numpy().tobytes() for b in batches], pa.large_binary())
+            for name in _COLUMNS
+        }
+        return pa.table({**columns, "seeds": [batch.seeds for batch in batches]})

@@ -31,8 +31,8 @@ PAPERS = {
         "train.learning_rate=5e-3 net0.schedule=cosine train.schedule=cosine "
     ),
     "res-gated-unet": (
-        "view.window=32 network.widths=16,24,32,64 train.epochs=45 train.learning_rate=3e-3 "
-        "train.schedule=cosine train.validations=3 view.overlap=0.25 "
+        "view.window=48 network.widths=8,16,32,64 train.epochs=70 train.learning_rate=5e-3 "
+        "train.schedule=cosine train.frozen_norm=0.4 train.validations=7 view.overlap=0.25 "
     ),
     "ddb-unet": (
         "view.window=32 network.widths=8,16,32,64 train.epochs=30 train.learning_rate=5e-3 "

@@ -38,6 +38,9 @@ spec:
           - name: head
             image: omtseg
             securityContext: *container-security
+            env:
+              # Each worker group below, as maxReplicas x CPUs x GPUs. Ray does not tell a job these limits.
+              - { name: OMTSEG_NODE_GROUPS, value: "32x8x0,8x8x1" }
             envFrom: &credentials
               - secretRef:
                   name: omtseg-s3
@@ -63,6 +66,7 @@ spec:
             - name: worker
               image: omtseg
               securityContext: *container-security
+              env: [{ name: OMTSEG_CACHE_GB, value: "10" }] # within ephemeral-storage
               envFrom: *credentials
               resources:
                 requests: &cpu-size { cpu: "8", memory: 32Gi, ephemeral-storage: 20Gi }
@@ -86,6 +90,7 @@ spec:
             - name: worker
               image: omtseg
               securityContext: *container-security
+              env: [{ name: OMTSEG_CACHE_GB, value: "145" }] # within ephemeral-storage
               envFrom: *credentials
               resources:
                 requests: &gpu-size { cpu: "8", memory: 48Gi, ephemeral-storage: 150Gi, nvidia.com/gpu: "1" }

@@ -2,6 +2,8 @@
 
 import math
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +21,8 @@ from omtseg.data.samples import fresh_sample
 from omtseg.data.shards import DamagedShardError, Sample, read_sample
 from omtseg.data.views import build_view
 
-KEEP_FREE_BYTES = 5 << 30  # on a node's disk, when caching shards
+CACHE_GB = "OMTSEG_CACHE_GB"  # a pod's limit, which its disk does not show
+KEEP_FREE = 0.15  # of a node's disk. Kubernetes evicts pods below 0.10
 
 
 class Batch(NamedTuple):
@@ -69,8 +72,7 @@ class Feed:
         local = shard
         if storage.is_remote(shard):
             copy = storage.join(self.cache, key_of(shard))
-            if not storage.exists(copy) and (storage.free_bytes(self.cache) or 0) > KEEP_FREE_BYTES:
-                os.makedirs(self.cache, mode=0o700, exist_ok=True)
+            if not storage.exists(copy) and _has_room(storage.parent(self.cache)):
                 storage.write_bytes(copy, storage.read_bytes(shard))
             local = copy if storage.exists(copy) else shard
         try:
@@ -79,6 +81,17 @@ class Feed:
             for path in {local, shard}:
                 storage.remove(path)
             raise
+
+
+def cache_folder(key: str) -> str:
+    """Where each node keeps copies of one network's remote shards while it trains."""
+    return os.path.join(tempfile.gettempdir(), f"omtseg-shards-{os.getuid()}", key)
+
+
+def _has_room(caches: str) -> bool:
+    os.makedirs(caches, mode=0o700, exist_ok=True)
+    disk, used_gb = shutil.disk_usage(caches), sum(storage.list_files(caches).values()) / 1e9
+    return disk.free > KEEP_FREE * (disk.used + disk.free) and used_gb < float(os.environ.get(CACHE_GB, "inf"))
 
 
 @lru_cache(maxsize=2)

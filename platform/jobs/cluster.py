@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import re
 import secrets
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from omtseg.config.process import INHERITED, PROCESS_SETTINGS
 from omtseg.errors import InputError
 
 NO_RAY = "OMTSEG_NO_RAY"
+NODE_GROUPS = "OMTSEG_NODE_GROUPS"
 OBJECT_STORE_BYTES = 1 << 30  # for each two cores of a private cluster
 
 _DRIVER = {
@@ -41,6 +43,10 @@ class NodeGroup(NamedTuple):
     nodes: int
     cpus: int
     gpus: int
+
+    def slots(self, cpus: int, gpus: int) -> int:
+        """How many workers of this size one of these nodes can hold."""
+        return min(self.cpus // cpus, self.gpus // gpus if gpus else self.cpus)
 
 
 def ray_allowed() -> bool:
@@ -148,28 +154,30 @@ def node_groups() -> list[NodeGroup]:
     """The most that the cluster has, or that its autoscaler may add."""
     import ray
 
-    groups = _autoscaled() or [(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    return [NodeGroup(count, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for count, offer in groups]
+    offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return declared_groups() or [NodeGroup(1, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
 
 
-def _autoscaled() -> list[tuple[int, Any]]:
-    from ray._private.state import state  # the autoscaler's limits have no public reader
+def declared_groups() -> list[NodeGroup]:
+    """An autoscaler's limits. Ray does not publish them, so the head's environment states them."""
+    text = os.environ.get(NODE_GROUPS, "")
+    groups = [re.fullmatch(r"(\d+)x(\d+)x(\d+)", group.strip()) for group in text.split(",")] if text else []
+    if not all(groups):
+        raise InputError(f"{NODE_GROUPS} is {text!r}. Write each group as NODESxCPUSxGPUS, as in 32x8x0,8x8x1.")
+    return [NodeGroup(*map(int, group.groups())) for group in groups if group]
 
-    config = state.get_cluster_config()
-    groups = config.node_group_configs if config else ()
-    return [(group.max_count if group.max_count >= 0 else 10**6, group.resources) for group in groups]
 
-
-def has_shrunk() -> bool:
-    """Whether the cluster has lost a node that no autoscaler will replace."""
+def lost_slots(cpus: int, gpus: int) -> int:
+    """The most workers that dead nodes can have held, where no autoscaler replaces them. Ray forgets their size."""
     import ray
 
-    return not _autoscaled() and not all(node["Alive"] for node in ray.nodes())
+    dead = 0 if declared_groups() else sum(not node["Alive"] for node in ray.nodes())
+    return dead * max(group.slots(cpus, gpus) for group in node_groups())
 
 
 def slots(cpus: int, gpus: int = 0) -> int:
     """How many workers of this size the cluster can hold at once."""
-    return sum(g.nodes * min(g.cpus // cpus, g.gpus // gpus if gpus else g.cpus) for g in node_groups())
+    return sum(group.nodes * group.slots(cpus, gpus) for group in node_groups())
 
 
 def wants_gpu(device: str) -> bool:
@@ -180,7 +188,10 @@ def require(workers: int, cpus: int, gpus: int, remedy: str) -> None:
     """Refuse a request for which Ray would wait for ever."""
     if (room := slots(cpus, gpus)) < workers:
         each = f"{cpus} CPU(s)" + (f" and {gpus} GPU" if gpus else "")
-        raise InputError(f"This needs {workers} worker(s) of {each}, and the cluster can hold only {room}. {remedy}")
+        hint = f" If it autoscales, state its limits in {NODE_GROUPS}." if on_cluster() else ""
+        raise InputError(
+            f"This needs {workers} worker(s) of {each}, and the cluster can hold only {room}. {remedy}{hint}"
+        )
 
 
 def on_this_node() -> dict[str, str]:

@@ -16,7 +16,7 @@ from omtseg.infer import scoring
 from omtseg.infer.scoring import CaseScores, Row
 from omtseg.jobs.fanout import explain, fan_out
 from omtseg.metrics.rules import Rule, rule_for_case, rule_named
-from omtseg.report import figure_path, recording
+from omtseg.report import figure_path, recording, require_shared
 from omtseg.report.figures import case_figure
 
 _BACKGROUND = ("flair",)
@@ -46,7 +46,7 @@ class _Task:
     predictions: tuple[MaskFile | None, ...]
     scans: CaseFiles | None
     rule: Rule
-    figure: str
+    out: str
     trust: bool
 
 
@@ -85,7 +85,7 @@ def evaluate(
                 predictions=tuple(masks.get(case) for masks in found),
                 scans=scans.get(case),
                 rule=chosen_rule or rule_for_case(case),
-                figure=figure_path(out, case),
+                out=out,
                 trust=trust,
             )
             for case, file in references.items()
@@ -147,7 +147,8 @@ def _find_scans(truth: str) -> dict[str, CaseFiles]:
 
 def _score(task: _Task) -> list[CaseScores]:
     """The case's scores for each set of predictions. The first set is also drawn."""
-    results = []
+    require_shared(task.out)
+    results, figure = [], figure_path(task.out, task.case)
     truth = drawn = None
     for file in task.predictions:
         try:
@@ -160,9 +161,9 @@ def _score(task: _Task) -> list[CaseScores]:
             results.append(scoring.failed_case(task.case, task.rule, explain(error)))
     try:
         if drawn:
-            storage.write_bytes(task.figure, _picture(*drawn, task.scans))
+            storage.write_bytes(figure, _picture(*drawn, task.scans))
         else:
-            storage.remove(task.figure)
+            storage.remove(figure)
     except Exception as error:  # The scores stand without their picture.
         results[0] = replace(results[0], message=f"{results[0].message} No picture: {explain(error)}".lstrip())
     return results

@@ -1,6 +1,5 @@
 """Fit one network on Ray Train, fed by Ray Data."""
 
-import os
 import shutil
 import tempfile
 import textwrap
@@ -27,6 +26,7 @@ from omtseg.models.assembly import pick_device
 from omtseg.models.distributed import gathered, rank_and_world
 from omtseg.models.fit import fit
 from omtseg.models.trainer import Progress, Trainer
+from omtseg.report import require_shared
 
 STAGE_FORMAT = 1
 RESTARTS = 5
@@ -50,6 +50,7 @@ class FitJob:
 def fit_here(job: FitJob, device: torch.device, batches_from: Callable[[int], Iterator[Batch]] | None = None) -> None:
     """Train in this process, alone or as one of a group. The last file written is the stage's manifest."""
     feed, run = job.feed, job.run
+    require_shared(run.folder)
     start = weights.read(job.start[0])[job.start[1]] if job.start else None
     trainer = Trainer(feed.settings, device, net0=job.net0, trust_code=job.trust_code, start=start)
     reported = 0.0
@@ -90,7 +91,7 @@ def worker_size(settings: Settings, at_once: int = 1) -> tuple[int, int]:
         largest = max(group.cpus for group in cluster.node_groups())
         cpus = next((n for n in range(largest, 0, -1) if cluster.slots(n) >= train.workers * at_once), 1)
     # The result does not depend on the number of workers, so those that survive a lost node can do it all.
-    fewest = 1 if cluster.has_shrunk() else train.workers
+    fewest = max(1, train.workers - cluster.lost_slots(cpus, gpus))
     cluster.require(fewest, cpus, gpus, "Lower train.workers or train.cpus, set train.device, or add nodes.")
     return cpus, gpus
 
@@ -100,7 +101,9 @@ def capacity(settings: Settings) -> int:
     if not cluster.ray_allowed():
         return 1
     cluster.connect()
-    cpus, gpus = worker_size(settings, at_once=1 << 30)
+    # Under a time limit, a network with fewer CPUs would get fewer epochs, so each keeps all that it would have alone.
+    timed = settings.train.max_minutes or settings.net0.max_minutes
+    cpus, gpus = worker_size(settings, at_once=1 if timed else 1 << 30)
     return max(1, cluster.slots(cpus, gpus) // settings.train.workers)
 
 
@@ -199,15 +202,15 @@ def _work(job: FitJob, cpus: int, gpus: int) -> None:
 def _fit_and_tidy(
     job: FitJob, device: torch.device, batches_from: Callable[[int], Iterator[Batch]] | None = None
 ) -> None:
+    # This node's other workers remove it at the same time. It stays after a lost peer, for the restart.
+    tidy = partial(shutil.rmtree, job.feed.cache, ignore_errors=True)
     try:
         fit_here(job, device, batches_from)
+    except (OmtsegError, KeyboardInterrupt):
+        tidy()
+        raise
     except FileNotFoundError as error:
         if job.feed.cache in str(error):
             raise  # another run on this node finished and took its copies with it, which a restart mends
         raise OmtsegError(f"A file was removed during training ({error}). Run the command again.") from None
-    shutil.rmtree(job.feed.cache, ignore_errors=True)  # this node's other workers remove it at the same time
-
-
-def cache_folder(key: str) -> str:
-    """Where each node keeps copies of one network's remote shards while it trains."""
-    return os.path.join(tempfile.gettempdir(), f"omtseg-shards-{os.getuid()}-{key}")
+    tidy()

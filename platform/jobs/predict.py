@@ -19,7 +19,7 @@ from omtseg.infer.segmenter import describe
 from omtseg.jobs.check import Reading, content_key
 from omtseg.jobs.segmenting import Row, Segmenting
 from omtseg.models.assembly import check_settings
-from omtseg.report import figure_path, recording
+from omtseg.report import figure_path, recording, require_shared
 from omtseg.report.figures import case_figure
 
 COLUMNS = (
@@ -36,6 +36,7 @@ class _Predicting(Segmenting):
     overwrite: bool
 
     def begin(self, files: CaseFiles) -> tuple[Case, Any] | Row:
+        require_shared(self.out)
         # The source is hashed, so a mask that is passed on reveals no path.
         origin = {"input": content_key(files, with_label=False), "source": key_of(files.scan_paths)}
         path = _mask_path(self.out, files.name)

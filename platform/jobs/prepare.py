@@ -22,7 +22,7 @@ from omtseg.jobs.run import Run
 from omtseg.jobs.study import note
 from omtseg.models import weights
 from omtseg.models.assembly import Network, loaded, one_thread
-from omtseg.report import Status
+from omtseg.report import Status, require_shared
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def write_shards(
     maps = len(variants(view, recipe.gammas, focused=recipe.net0 is not None)) + (recipe.net0 is not None)
     seconds_a_map = 2.0 if recipe.settings.omt.solver == "homotopy" else 0.02 + 0.4 * (view.side / 128) ** 3
     results = fan_out(
-        partial(_write_shard, recipe),
+        partial(_write_shard, run, recipe),
         list(tasks.values()),
         f"Phase {'II' if recipe.net0 else 'I'} shards",
         seconds_each=maps * seconds_a_map,
@@ -90,7 +90,8 @@ def write_shards(
     return sorted(filter(None, results), key=lambda failure: failure["case"])
 
 
-def _write_shard(recipe: Recipe, task: _Task) -> dict[str, str] | None:
+def _write_shard(run: Run, recipe: Recipe, task: _Task) -> dict[str, str] | None:
+    require_shared(run.folder)
     settings, files = recipe.settings, task.entry.files
     try:
         with one_thread():

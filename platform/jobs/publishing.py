@@ -53,8 +53,9 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[D
     """The model that averages `folds`, and its weights file."""
     members = [fold.member() for fold in folds]
     data = saved.encode_members(members)
-    trained = {entry.files.name: entry for fold in folds for entry in study.training(fold.number)}.values()
-    fingerprints = {entry.summary.fingerprint or "" for entry in trained}
+    trained = {e.files.name: e for fold in folds for e in study.fitted_on(fold.number, for_net0=False)[0]}.values()
+    # Net0 may have seen a case that the main network left out.
+    fingerprints = {entry.summary.fingerprint or "" for fold in folds for entry in study.training(fold.number)}
     earlier = study.init[1] if study.init else None
     schemes = {entry.summary.scheme for entry in trained} - {None}
     description = Description(

@@ -11,17 +11,25 @@ from typing import Any
 from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
 from omtseg.data import storage
-from omtseg.data.feed import Feed
+from omtseg.data.feed import Feed, cache_folder
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.jobs import cluster
-from omtseg.jobs.fitting import STAGE_FORMAT, FitJob, cache_folder, fit_network
+from omtseg.jobs.fitting import STAGE_FORMAT, FitJob, fit_network
 from omtseg.jobs.prepare import Recipe, shard_paths, write_shards
 from omtseg.jobs.progress import say
 from omtseg.jobs.study import Study, listed
 from omtseg.jobs.watching import watching
 from omtseg.models import weights
 from omtseg.models.saved import Member, ranked
+
+
+class UnpreparedError(InputError):
+    """Some cases gave no shard. Going on without them is another stage, since a stage is named by its cases."""
+
+    def __init__(self, failures: list[dict[str, str]], for_net0: bool) -> None:
+        super().__init__(f"{len(failures)} case(s) could not be prepared:{listed(failures)}")
+        self.failures, self.for_net0 = failures, for_net0
 
 
 @dataclass(frozen=True)
@@ -107,16 +115,15 @@ class Pipeline:
         else:
             own = [train.model_dump(exclude={"workers", "cpus", "device"}), settings.loss, settings.loss_options]
         start = self._start(for_net0, net0)
+        training, validation = self.study.fitted_on(self.fold, for_net0)
         return key_of(
             STAGE_FORMAT,
             for_net0,
             own,
             [recipe.key(validation=False), recipe.key(validation=True), settings.network, settings.augment],
             [settings.view.foreground, settings.view.overlap],
-            [entry.key for entry in self.study.training(self.fold)],
-            []
-            if for_net0
-            else [entry.key for entry in self.study.validation(self.fold)],  # they choose its checkpoints
+            [entry.key for entry in training],
+            [] if for_net0 else [entry.key for entry in validation],  # they choose its checkpoints
             start and (storage.name(start[0]), start[1]),
         )
 
@@ -138,16 +145,13 @@ class Pipeline:
 
     def _fit(self, key: str, for_net0: bool, net0: Stage | None, until: float) -> None:
         study, run, recipe = self.study, self.study.run, self._recipe(for_net0, net0)
-        training, validation = study.training(self.fold), study.validation(self.fold)
+        training, validation = study.fitted_on(self.fold, for_net0)
+        if not training:
+            raise InputError("No training case could be prepared. report.html lists the causes.")
         with self._exclusive(recipe.key(validation=False)), self._exclusive(recipe.key(validation=True)):
             failures = write_shards(run, recipe, training, validation)
         if failures:
-            failed = {failure["case"] for failure in failures}
-            training, validation = ([e for e in part if e.files.name not in failed] for part in (training, validation))
-            problem = f"{len(failures)} case(s) could not be prepared:{listed(failures)}"
-            if not (study.skip_bad and training):
-                raise InputError(f"{problem}\nMend them, or add --skip-bad to go on without them.")
-            say(f"Left out, as asked. {problem}")
+            raise UnpreparedError(failures, for_net0)
         schedule = self.settings.net0 if for_net0 else self.settings.train
         shards = shard_paths(run, recipe, training, validation=False)
         feed = Feed(self.settings, schedule, recipe.gammas, shards, cache_folder(key))

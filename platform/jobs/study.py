@@ -27,7 +27,7 @@ class Study:
     splits: Splits
     trust_code: bool = False
     init: tuple[str, Description] | None = None  # the model to fine-tune, and its folder
-    skip_bad: bool = False
+    left_out: frozenset[tuple[str, bool]] = frozenset()  # cases with no shard, and whether that is for Net0
 
     def training(self, fold: int | None) -> list[Entry]:
         return self._ordered(self.splits.train(fold))
@@ -37,6 +37,14 @@ class Study:
 
     def test(self) -> list[Entry]:
         return self._unseen(self.splits.test)
+
+    def fitted_on(self, fold: int | None, for_net0: bool) -> tuple[list[Entry], list[Entry]]:
+        """One network's training and validation cases."""
+        training, validation = (
+            [entry for entry in part if (entry.files.name, for_net0) not in self.left_out]
+            for part in (self.training(fold), self.validation(fold))
+        )
+        return training, validation
 
     def _unseen(self, names: Sequence[str]) -> list[Entry]:
         """A case on which the starting model was trained cannot score its successor."""
@@ -116,7 +124,7 @@ def open_study(
         earlier=Splits.model_validate(earlier) if earlier else None,
         imported=storage.absolute(splits_file) if splits_file else None,
     )
-    study = Study(run, entries, splits, trust_code, init, skip_bad)
+    study = Study(run, entries, splits, trust_code, init)
     held = f"{splits.folds} folds" if splits.folds else f"{len(splits.validation())} to validate"
     note(
         status,

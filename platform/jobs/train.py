@@ -1,6 +1,6 @@
 """`prepare` and `train`: every unfinished stage of a run, up to RUN/model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omtseg.config.settings import Settings
@@ -15,7 +15,7 @@ from omtseg.jobs.prepare import check_disk, first_recipe, write_shards
 from omtseg.jobs.publishing import assemble, mean_scores, publish, score_folds, score_model
 from omtseg.jobs.run import Choices, Run
 from omtseg.jobs.segmenting import Row
-from omtseg.jobs.stages import Fold, Pipeline
+from omtseg.jobs.stages import Fold, Pipeline, UnpreparedError
 from omtseg.jobs.study import Study, note, open_study, save_splits, usable_cases, with_spacing
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
@@ -97,19 +97,32 @@ def train(
         run.begin(settings, training=True, **facts)
         run.remember(init_path=init, labels=reading.labels, channels=reading.channels)
         save_splits(study)
-        pipelines = [Pipeline(study, fitted, number, at_once) for number in unfinished]
         try:
-            if at_once == 1:
-                for pipeline in pipelines:
-                    pipeline.run()
-            else:
-                cluster.side_by_side([pipeline.run for pipeline in pipelines], at_once)
+            while unprepared := _run([Pipeline(study, fitted, number, at_once) for number in unfinished], at_once):
+                if not skip_bad:
+                    raise InputError(f"{unprepared}\nMend them, or add --skip-bad to go on without them.")
+                note(status, f"Left out, as asked. {unprepared}")
+                status.failures += unprepared.failures
+                failed = {(failure["case"], unprepared.for_net0) for failure in unprepared.failures}
+                study = replace(study, left_out=study.left_out | failed)
         finally:
             history = [row for number in numbers for row in Pipeline(study, fitted, number).history()]
             if history:
                 write_csv(run.path("history.csv"), history)
         finished = [done for number in numbers if (done := Pipeline(study, fitted, number).finished())]
         return _conclude(study, fitted, finished, len(numbers), history, status)
+
+
+def _run(pipelines: list[Pipeline], at_once: int) -> UnpreparedError | None:
+    try:
+        if at_once == 1:
+            for pipeline in pipelines:
+                pipeline.run()
+        else:
+            cluster.side_by_side([pipeline.run for pipeline in pipelines], at_once)
+    except UnpreparedError as error:
+        return error
+    return None
 
 
 def remembered(reading: Reading, record: dict[str, Any]) -> Reading:

@@ -127,6 +127,7 @@ def _end_epoch(
         progress.epochs = max(epoch, min(schedule.epochs, affordable))
     row: dict[str, Any] = {"epoch": epoch, "step": progress.step, "loss": progress.loss_sum / steps_per_epoch}
     row |= {"learning_rate": rate, "seconds": progress.seconds, "data_wait_seconds": progress.data_wait_seconds}
+    row["planned_epochs"] = progress.epochs
     progress.history.append(row)
     progress.loss_sum = 0.0
 

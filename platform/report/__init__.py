@@ -2,6 +2,6 @@
 
 from omtseg.report.figures import figure_path
 from omtseg.report.page import write_report
-from omtseg.report.status import Status, recording
+from omtseg.report.status import Status, recording, require_shared
 
-__all__ = ["Status", "figure_path", "recording", "write_report"]
+__all__ = ["Status", "figure_path", "recording", "require_shared", "write_report"]

@@ -121,7 +121,7 @@ def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most:
     room = min(map(capacity, {variant.train: variant for variant in variants}.values()))
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")
-    say(f"Curves: tensorboard --logdir {ledger.run.path('tensorboard')}")
+    say(f"Curves for TensorBoard: {ledger.run.path('tensorboard')}")
     from omtseg.tune import runner  # it imports Ray, which must come after a private cluster's settings
 
     if not cluster.ray_allowed():

@@ -1,6 +1,5 @@
 """One trial: a pipeline that pauses at ASHA's rungs, and is then scored as `train` would score it."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -77,12 +76,15 @@ class Experiment:
 
     def _dice_at(self, pipeline: Pipeline, share: float, trial: Trial) -> float | None:
         """Train to this share of the schedule, and return the validation Dice there. None if that is its end."""
-        epoch = math.ceil(share * pipeline.settings.train.epochs)
-        trial.history = pipeline.history()
-        if not any("dice" in row for row in trial.main_history[epoch - 1 :]):
-            pipeline.run(until=share)
+
+        def scored_since() -> list[dict[str, Any]]:
+            """A resumed trial may be past the rung, and a time limit moves it."""
             trial.history = pipeline.history()
-        # A resumed trial may be past the rung, and one with a time limit reaches it in fewer epochs.
-        scored = [row for row in trial.main_history if "dice" in row]
-        row = next((row for row in scored if row["epoch"] >= epoch), scored[-1])
-        return None if row is scored[-1] and pipeline.finished() else float(row["dice"])
+            return [
+                row for row in trial.main_history if "dice" in row and row["epoch"] >= share * row["planned_epochs"]
+            ]
+
+        if not (rows := scored_since()):
+            pipeline.run(until=share)
+            rows = scored_since()
+        return None if not rows or (len(rows) == 1 and pipeline.finished()) else float(rows[0]["dice"])

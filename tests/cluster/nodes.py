@@ -122,10 +122,11 @@ class TwoNodes(Machine):
         job = ["ray", "job", "submit", "--address", self.dashboard, "--runtime-env-json", runtime]
         return self.start(*job, "--", *OMTSEG, *arguments, RAY_ADDRESS=self.dashboard)
 
-    def lose_second_node(self):
-        self.nodes.process.stdin.write(b"\n")
+    def change_second_node(self, how):
+        """`how` is "removed" or "replaced"."""
+        self.nodes.process.stdin.write(f"{how}\n".encode())
         self.nodes.process.stdin.flush()
-        traps.wait_for(lambda: "removed" in self.nodes.log.read_text(), "the node was gone", self.nodes.alive)
+        traps.wait_for(lambda: how in self.nodes.log.read_text(), f"the node was {how}", self.nodes.alive)
 
     def training_workers(self):
         """The node of every training worker so far, by the worker's id."""
@@ -147,7 +148,7 @@ def two_nodes(aws, *, dashboard):
 
 
 def _serve(address_file, dashboard_port):
-    """Hold the cluster up until standard input closes. A line on it kills the second node."""
+    """Hold the cluster up until standard input closes. A line on it kills or replaces the second node."""
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
@@ -156,9 +157,12 @@ def _serve(address_file, dashboard_port):
     second = cluster.add_node(**node, dashboard_agent_listen_port=free_port())
     Path(f"{address_file}.new").write_text(cluster.address)
     os.rename(f"{address_file}.new", address_file)
-    for _ in sys.stdin:
-        cluster.remove_node(second, allow_graceful=False)
-        print("removed", flush=True)
+    for how in sys.stdin:
+        if how == "removed\n":
+            cluster.remove_node(second, allow_graceful=False)
+        else:
+            second = cluster.add_node(**node, dashboard_agent_listen_port=free_port())
+        print(how, flush=True)
     cluster.shutdown()
 
 

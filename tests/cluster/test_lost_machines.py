@@ -34,7 +34,7 @@ def test_training_survives_an_outage_a_worker_a_node_and_its_driver(phantoms, s3
         cluster.traps.set("checkpoints", passing=1)
 
         cluster.traps.caught(job.alive)
-        cluster.lose_second_node()
+        cluster.change_second_node("removed")
         wait_for(lambda: "1 worker(s) will share" in job.log.read_text(), "the loss was noticed", job.alive)
         cluster.traps.set("checkpoints", passing=1)
 
@@ -42,7 +42,16 @@ def test_training_survives_an_outage_a_worker_a_node_and_its_driver(phantoms, s3
         job.process.kill()
         assert job.output(-signal.SIGKILL).count("A training worker was lost") >= 2
         cluster.traps.clear()
-        cluster.start(*command).output()
+
+        # A lost node excuses only the workers that it can have held.
+        three = tiny_arguments(settings | {"train.workers": 3, "train.batch": 3})
+        assert "can hold only 1" in cluster.start(*OMTSEG, "train", data, f"{run}-3", *three).output(1)
+
+        # Told of an autoscaler, the job waits for the node that it lacks.
+        job = cluster.start(*command, OMTSEG_NODE_GROUPS="2x1x0", RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="20")
+        wait_for(lambda: "Waiting for the cluster" in job.log.read_text(), "it waited", job.alive)
+        cluster.change_second_node("replaced")
+        assert "will share" not in job.output()
 
     train(data, str(tmp_path), tiny(settings))
     assert_same_training(run, str(tmp_path))

@@ -18,6 +18,8 @@ import yaml
 
 from omtseg.cli import app
 from omtseg.config import layers
+from omtseg.data.feed import CACHE_GB
+from omtseg.jobs import cluster
 from omtseg.models.assembly import check_settings
 from tests.real_data import REFERENCE
 
@@ -213,6 +215,19 @@ def test_the_autoscaler_can_work():
         assert pod["restartPolicy"] == "Never"
         assert resources["requests"] == resources["limits"]  # Ray sizes itself by the limits
         assert ("nvidia.com/gpu" in resources["limits"]) == (name == "gpu")
+
+
+def test_the_pods_are_told_the_limits_that_they_cannot_see(monkeypatch):
+    containers = {name: pod["containers"][0] for name, pod in ray_pods().items()}
+    told = {name: {item["name"]: item["value"] for item in one["env"]} for name, one in containers.items()}
+    expected = []
+    for group in workload("cluster")["spec"]["workerGroupSpecs"]:
+        limits = containers[group["groupName"]]["resources"]["limits"]
+        expected.append((group["maxReplicas"], int(limits["cpu"]), int(limits.get("nvidia.com/gpu", 0))))
+        disk_gb = int(limits["ephemeral-storage"].removesuffix("Gi")) * 2**30 / 1e9
+        assert float(told[group["groupName"]][CACHE_GB]) < disk_gb - 5
+    monkeypatch.setenv(cluster.NODE_GROUPS, told["head"][cluster.NODE_GROUPS])
+    assert cluster.declared_groups() == expected
 
 
 def test_every_pod_runs_the_one_image_as_its_user():

@@ -4,7 +4,7 @@ import torch
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data import shards
+from omtseg.data import shards, storage
 from omtseg.data.case import read_case
 from omtseg.data.discovery import find_cases
 from omtseg.data.feed import Feed
@@ -13,6 +13,7 @@ from omtseg.data.scan import Scan
 from omtseg.data.views import VIEWS, build_view
 from omtseg.errors import InputError
 from omtseg.metrics import dice
+from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,17 @@ def test_batches_show_every_variant_and_do_not_depend_on_the_workers(tmp_path):
     halves = [next(feed.batches([2], rank, 2)) for rank in (0, 1)]
     assert torch.equal(torch.cat([half.images for half in halves]), whole[2].images)
     assert halves[0].seeds + halves[1].seeds == whole[2].seeds
+
+
+def test_the_cache_of_remote_shards_keeps_to_its_limit(s3_bucket, tmp_path, monkeypatch):  # noqa: F811
+    remote = tuple(f"{s3_bucket}/{number}" for number in range(4))
+    for source, target in zip(numbered_shards(tmp_path, 4), remote, strict=True):
+        storage.write_bytes(target, data := storage.read_bytes(source))
+    monkeypatch.setattr("omtseg.data.feed.KEEP_FREE", 0)
+    monkeypatch.setenv("OMTSEG_CACHE_GB", str(1.5 * len(data) / 1e9))
+    feed = Feed(Settings(), Settings().train, (1.0,), remote, str(tmp_path / "caches/one"))
+    assert [int(feed.read(shard)["image"].max()) for shard in remote] == [0, 10, 20, 30]
+    assert len(storage.list_files(feed.cache)) == 2
 
 
 def test_damaged_and_newer_shards_are_never_read(tmp_path, monkeypatch):

@@ -113,3 +113,9 @@ def test_somebody_elses_cases_csv_is_refused_before_any_work(run_predict, tmp_pa
     with pytest.raises(InputError, match=r"cases\.csv.*another OUT"):
         run_predict()
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == [text]
+
+
+def test_a_worker_that_cannot_see_the_output_folder_ends_the_job(run_predict, monkeypatch):
+    monkeypatch.setattr("omtseg.report.status._save", lambda *_: None)  # as if it went to the head's own disk
+    with pytest.raises(InputError, match=r"cannot see .* s3://"):
+        run_predict()

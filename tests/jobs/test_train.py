@@ -255,6 +255,14 @@ def test_a_case_that_cannot_be_mapped_costs_no_finished_work(phantoms, tmp_path,
     assert train(str(phantoms), str(tmp_path), skip_bad=True).model
     assert len(net0) == 1
     assert net0.items() < stamps(tmp_path / "networks", "*.safetensors").items()
+    assert "no valid map" in json.loads((tmp_path / "status.json").read_text())["failures"][0]["message"]
+
+    # Once the fault is gone, the network that lacked a case does not pass for the whole one.
+    lacking = Segmenter.load(tmp_path / "model").description
+    monkeypatch.undo()
+    train(str(phantoms), str(tmp_path))
+    whole = Segmenter.load(tmp_path / "model").description
+    assert (whole.training.cases, whole.id != lacking.id) == (lacking.training.cases + 1, True)
 
 
 def test_a_held_out_case_that_fails_scores_zero_until_it_is_mended(phantoms, tmp_path, monkeypatch):

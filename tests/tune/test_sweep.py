@@ -2,6 +2,7 @@
 
 import shutil
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -18,6 +19,7 @@ from omtseg.jobs import prepare, publishing, stages
 from omtseg.jobs.run import Choices
 from omtseg.jobs.train import train
 from omtseg.tune.sweep import tune
+from omtseg.tune.trial import Experiment, Trial
 from tests.cluster.forks import forking
 from tests.tiny import tiny, tiny_arguments
 
@@ -170,6 +172,13 @@ def test_a_space_that_cannot_run_is_refused_before_any_work(phantoms, space, tmp
     with pytest.raises(InputError, match=complaint):
         tune(str(phantoms), str(tmp_path / "run"), space(text), tiny())
     assert not (tmp_path / "run").exists()
+
+
+def test_a_time_limit_moves_the_rungs():
+    history = [{"network": "main", "epoch": n, "planned_epochs": 80, "dice": n / 100} for n in range(4, 81, 4)]
+    finished = SimpleNamespace(history=lambda: history, finished=lambda: True)
+    experiment, trial = Experiment(None, None, early_stopping=True), Trial(number=0, values={})
+    assert [experiment._dice_at(finished, share, trial) for share in (0.25, 0.5, 1)] == [0.2, 0.4, None]
 
 
 def test_a_sweep_needs_validation_cases(phantoms, tmp_path, work):

@@ -22,8 +22,7 @@ from omtseg.metrics.statistics import paired_difference
 
 AFRICA = "BraTS-SSA-"
 # The cpu preset, made cheaper for the parts that train it many times.
-SMALLER = ("network.widths=8,16,32,64,96", "view.copies=2", "predict.min_et_mm3=200", "predict.maps=1")
-SMALLER += ("predict.orientations=4", "predict.min_component_mm3=0")
+SMALLER = ("network.widths=8,16,32,64,96", "view.copies=2")
 PAPERS = {
     "resunet-omt": (
         "omt.size=48 omt.mesh_mm=9 network.widths=8,16,32,64 net0.epochs=30 "
@@ -171,7 +170,7 @@ def main():
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--epochs", type=int, default=100, help="of each run of `views`, over both phases")
+    parser.add_argument("--epochs", type=int, default=200, help="of each run of `views`, over both phases")
     parser.add_argument("--only", nargs="+", help="some of the views or papers, by name")
     arguments = parser.parse_args()
     parts[arguments.part](arguments.data.resolve(), arguments.out.resolve(), arguments)

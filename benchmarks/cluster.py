@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from statistics import fmean
 from unittest.mock import patch
 
@@ -23,9 +23,9 @@ from omtseg.config.process import PROCESS_SETTINGS
 
 os.environ.update(PROCESS_SETTINGS)  # before PyTorch loads, as the command line does
 
-import psutil
 import torch
 
+from benchmarks.measuring import tree_bytes
 from omtseg.config import layers
 from omtseg.data import shards, storage
 from omtseg.data.case import read_case
@@ -120,11 +120,7 @@ def peak_memory():
 
     def sample():
         while True:
-            total = 0
-            for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-                with suppress(psutil.Error):
-                    total += process.memory_full_info().pss
-            samples.append(total)
+            samples.append(tree_bytes())
             if done.wait(1.0):
                 return
 

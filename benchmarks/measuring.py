@@ -6,6 +6,8 @@ import time
 
 import psutil
 
+NO_VOTING = {"predict.checkpoints": 1, "predict.orientations": 1, "predict.maps": 1}
+
 
 def best_seconds(work, repeats=3, clock=time.process_time):
     """The least of several runs: CPU seconds by default."""
@@ -36,11 +38,16 @@ def omtseg(*arguments):
             process.wait(timeout=5)
             break
         except subprocess.TimeoutExpired:
-            root = psutil.Process(process.pid)
-            peak = max(peak, sum(map(_bytes, [root, *root.children(recursive=True)])))
+            peak = max(peak, tree_bytes(process.pid))
     if process.returncode:
         sys.exit(f"omtseg {arguments[0]} failed.")
     return time.perf_counter() - start, peak / 1e9
+
+
+def tree_bytes(pid=None):
+    """The proportional set size of a process and all that it started."""
+    root = psutil.Process(pid)
+    return sum(map(_bytes, [root, *root.children(recursive=True)]))
 
 
 def _bytes(process):

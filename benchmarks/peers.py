@@ -15,15 +15,13 @@ import nibabel
 import numpy as np
 import torch
 
-from benchmarks.measuring import best_seconds, show
+from benchmarks.measuring import NO_VOTING, best_seconds, show
 from benchmarks.pipeline import phase_two_map
 from omtseg.data.case import read_case
 from omtseg.data.discovery import find_cases
 from omtseg.infer import Segmenter
 from omtseg.omt import entropic, solve
 from omtseg.omt.grids import bounding_box
-
-NO_VOTING = {"predict.checkpoints": 1, "predict.orientations": 1, "predict.maps": 1}
 
 
 def wall_seconds(work, repeats=1):

@@ -94,8 +94,7 @@ def main():
         column = {name: np.array([row[name] for row in rows]) for name in rows[0]}
         show("nibabel reads four scans (get_fdata), mean CPU s", column["nibabel"].mean())
         show("map, mean CPU s", column["map"].mean())
-        for target in (1, 0.5):
-            show("map / nibabel", column["map"].mean() / column["nibabel"].mean(), most=target)
+        show("map / nibabel", column["map"].mean() / column["nibabel"].mean(), most=0.5)
         show("folds, worst", column["folds"].max(), most=0)
         show("mass error, worst", column["mass error"].max(), most=0.035)
         show("enlarged ratio, mean", column["enlarged"].mean())

@@ -49,7 +49,7 @@ def find_cases(
         try:
             found.cases.append(folder.case_files(name, group, scheme, order, modalities, trust))
         except InputError as error:
-            found.problems.append(Problem(name, group.first_file, str(error)))
+            found.problems.append(Problem(name, str(error)))
     if not found.cases and not found.problems:
         raise InputError(
             f"{data} holds no scans (.nii or .nii.gz). Unpack archives and convert DICOM (dcm2niix) first."

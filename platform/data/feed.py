@@ -20,6 +20,7 @@ from omtseg.data import storage
 from omtseg.data.samples import fresh_sample
 from omtseg.data.shards import DamagedShardError, Sample, read_sample
 from omtseg.data.views import build_view
+from omtseg.errors import InputError
 
 CACHE_GB = "OMTSEG_CACHE_GB"  # a pod's limit, which its disk does not show
 KEEP_FREE = 0.15  # of a node's disk. Kubernetes evicts pods below 0.10
@@ -90,8 +91,12 @@ def cache_folder(key: str) -> str:
 
 def _has_room(caches: str) -> bool:
     os.makedirs(caches, mode=0o700, exist_ok=True)
+    try:
+        limit_gb = float(os.environ.get(CACHE_GB, "inf"))
+    except ValueError:
+        raise InputError(f"{CACHE_GB} must be a plain number of gigabytes, such as 100.") from None
     disk, used_gb = shutil.disk_usage(caches), sum(storage.list_files(caches).values()) / 1e9
-    return disk.free > KEEP_FREE * (disk.used + disk.free) and used_gb < float(os.environ.get(CACHE_GB, "inf"))
+    return disk.free > KEEP_FREE * (disk.used + disk.free) and used_gb < limit_gb
 
 
 @lru_cache(maxsize=2)

@@ -36,7 +36,6 @@ class Problem:
     """Why a case cannot be used. `message` names the file, the cause and the remedy."""
 
     case: str
-    file: str
     message: str
 
 

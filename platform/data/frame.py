@@ -68,8 +68,7 @@ class Grid:
         """How far apart the two grids put one voxel, at worst. Infinite when their shapes differ."""
         if self.shape != other.shape:
             return float("inf")
-        corners = np.array([(*corner, 1) for corner in itertools.product(*((0, size - 1) for size in self.shape))])
-        return float(np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max())
+        return farthest_apart_mm(self.shape, self.affine, other.affine)
 
     def matches(self, other: "Grid") -> bool:
         return self.offset_mm(other) <= _TOLERANCE_MM
@@ -147,3 +146,9 @@ def occupied_box(volume: NDArray[Any], background: Any) -> Box | None:
 
 def _times(values: Any) -> str:
     return "×".join(f"{value:.4g}" for value in values)
+
+
+def farthest_apart_mm(shape: tuple[int, ...], affine: NDArray[Any], other: NDArray[Any]) -> float:
+    """The largest distance between one voxel's places under two affines, which is at a corner."""
+    corners = np.array([(*corner, 1) for corner in itertools.product(*((0, size - 1) for size in shape))])
+    return float(np.linalg.norm(corners @ (affine - other).T, axis=1).max())

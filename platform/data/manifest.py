@@ -53,7 +53,7 @@ def manifest_cases(
         try:
             found.cases.append(_case_files(row, scheme, order, modalities, trust))
         except InputError as error:
-            found.problems.append(Problem(row.name, path, f"{path}, line {row.line}: {error}"))
+            found.problems.append(Problem(row.name, f"{path}, line {row.line}: {error}"))
     return found
 
 

@@ -79,14 +79,9 @@ class Store:
                 return
             resume = {"ContinuationToken": page["NextContinuationToken"]}
 
-    def remove(self, paths: list[str]) -> None:
-        """Delete files of one bucket."""
-        for start in range(0, len(paths), PAGE_SIZE):
-            batch = paths[start : start + PAGE_SIZE]
-            keys = {"Objects": [{"Key": _split(path)[1]} for path in batch], "Quiet": True}
-            answer = self._call(batch[0], "delete_objects", Bucket=_split(batch[0])[0], Delete=keys)
-            for failure in answer.get("Errors", []):
-                raise StorageError(f"Cannot remove {failure['Key']} ({failure['Code']}). Check the bucket's policy.")
+    def remove(self, path: str) -> None:
+        bucket, key = _split(path)
+        self._call(path, "delete_object", Bucket=bucket, Key=key)
 
     def _call(self, path: str, method: str, **arguments: Any) -> Any:
         return _patiently(path, lambda: self._fs.call_s3(method, **arguments))

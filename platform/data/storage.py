@@ -114,21 +114,10 @@ def list_files(folder: str) -> dict[str, int]:
 def remove(path: str) -> None:
     """Delete one file, if it is there."""
     if is_remote(path):
-        _s3().remove([path])
+        _s3().remove(path)
         return
     with suppress(FileNotFoundError), _explained("remove", path):
         os.unlink(path)
-
-
-def remove_tree(folder: str) -> None:
-    """Delete a folder, if it is there. What its links point to is left alone."""
-    if is_remote(folder):
-        _s3().remove(list(list_files(folder)))
-    elif os.path.islink(folder):
-        remove(folder)
-    else:
-        with suppress(FileNotFoundError), _explained("remove", folder):
-            shutil.rmtree(folder)
 
 
 def digest(path: str) -> str:

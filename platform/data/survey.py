@@ -28,7 +28,7 @@ class CaseSummary(BaseModel):
     problems: list[str] = []
 
 
-def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, with_labels: bool = True) -> CaseSummary:
+def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES) -> CaseSummary:
     """Read the case with every check. A fault of the labels leaves the scans' figures in place."""
     summary = CaseSummary(name=files.name, labelled=files.label is not None, scheme=files.scheme)
     try:
@@ -37,7 +37,7 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, wit
         summary.shape, summary.spacing_mm = case.frame.grid.shape, case.spacing_mm
         summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml
         summary.fingerprint = fingerprint(case)
-        if with_labels and summary.labelled:
+        if summary.labelled:
             case = add_labels(case, files)
             summary.scheme = case.scheme
             summary.region_ml = {

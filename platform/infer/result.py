@@ -17,14 +17,14 @@ from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
-from omtseg.infer.voting import mask_dice
 from omtseg.infer.work import Work
 from omtseg.models.assembly import one_thread
 from omtseg.models.fit import nested_depth
 from omtseg.models.saved import Description
 from omtseg.omt import CubeMap
+from omtseg.omt.quality import mask_dice
 
-REVIEW_DOUBT = 0.2
+REVIEW_DOUBT = 0.15  # chosen out of fold: docs/benchmarks.md
 REVIEW_FOLDED_SHARE = 1e-3
 
 

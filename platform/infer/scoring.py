@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.data.frame import farthest_apart_mm
 from omtseg.data.labels import REGIONS
 from omtseg.data.masks import Mask
 from omtseg.errors import InputError
@@ -158,7 +159,6 @@ def _check_grids(predicted: Mask, truth: Mask) -> None:
     if predicted.depth.shape != truth.depth.shape:
         shapes = ("×".join(map(str, mask.depth.shape)) for mask in (predicted, truth))
         raise InputError("The prediction has {} voxels and the reference {}. {}".format(*shapes, remedy))
-    corners = np.array([(*corner, 1) for corner in itertools.product(*((0, n - 1) for n in truth.depth.shape))])
-    apart_mm = np.linalg.norm(corners @ (predicted.affine - truth.affine).T, axis=1).max()
+    apart_mm = farthest_apart_mm(truth.depth.shape, predicted.affine, truth.affine)
     if not apart_mm <= _GRID_TOLERANCE_VOXELS * min(truth.spacing_mm):
         raise InputError(f"The grids of the prediction and the reference lie up to {apart_mm:.1f} mm apart. {remedy}")

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from omtseg.omt.quality import mask_dice
+
 
 def vote(voters: Iterable[Tensor], least_dice: float) -> tuple[Tensor, list[float]]:
     """Average, region by region, the voters whose mask has Dice ≥ `least_dice` with the first's.
@@ -27,8 +29,3 @@ def vote(voters: Iterable[Tensor], least_dice: float) -> tuple[Tensor, list[floa
     for region, count in enumerate(counts):
         total[region] /= count
     return total, agreements
-
-
-def mask_dice(one: Tensor, other: Tensor) -> float:
-    total = int(one.count_nonzero() + other.count_nonzero())
-    return 2 * int((one & other).count_nonzero()) / total if total else 1.0

@@ -72,13 +72,13 @@ def want_dashboard() -> None:
     _dashboard_wanted = True
 
 
-def connect(*, dashboard: bool = False) -> str | None:
+def connect() -> str | None:
     """Join the cluster that this process belongs to, or start a private one. Returns its dashboard's address."""
     private = not (connected() or on_cluster())
     for name, value in (_DRIVER | _PRIVATE | PROCESS_SETTINGS if private else _DRIVER).items():
         os.environ.setdefault(name, value)
     if not connected():
-        _start(dashboard or _dashboard_wanted)
+        _start(_dashboard_wanted)
     configure_data()
     from ray._private.worker import get_dashboard_url
 
@@ -188,7 +188,7 @@ def require(workers: int, cpus: int, gpus: int, remedy: str) -> None:
     """Refuse a request for which Ray would wait for ever."""
     if (room := slots(cpus, gpus)) < workers:
         each = f"{cpus} CPU(s)" + (f" and {gpus} GPU" if gpus else "")
-        hint = f" If it autoscales, state its limits in {NODE_GROUPS}." if on_cluster() else ""
+        hint = f" If it autoscales, set {NODE_GROUPS} on its head." if on_cluster() else ""
         raise InputError(
             f"This needs {workers} worker(s) of {each}, and the cluster can hold only {room}. {remedy}{hint}"
         )

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from omtseg.config.settings import Settings
+from omtseg.config.settings import Schedule, Settings
 from omtseg.data import storage
 from omtseg.data.feed import Batch, Feed
-from omtseg.errors import OmtsegError
+from omtseg.errors import InputError, OmtsegError
 from omtseg.jobs import cluster
 from omtseg.jobs.fanout import SAME_SOFTWARE
 from omtseg.jobs.loading import LOADERS_PER_GPU, streamed
@@ -82,9 +82,16 @@ def fit_here(job: FitJob, device: torch.device, batches_from: Callable[[int], It
     gathered(None)
 
 
-def worker_size(settings: Settings, at_once: int = 1) -> tuple[int, int]:
+def check_workers(settings: Settings) -> None:
+    if settings.train.workers > 1 and not cluster.ray_allowed():
+        raise InputError(f"train.workers is {settings.train.workers}, which needs Ray. Unset {cluster.NO_RAY}.")
+
+
+def worker_size(settings: Settings, schedule: Schedule, at_once: int) -> tuple[int, int]:
     """The CPUs and GPUs of each worker, when `at_once` networks train side by side. Refuses what cannot be met."""
     train = settings.train
+    if schedule.max_minutes:
+        at_once = 1  # fewer CPUs would mean fewer epochs
     gpus = int(cluster.wants_gpu(train.device))
     cpus = train.cpus or 1
     if not (gpus or train.cpus):
@@ -101,9 +108,7 @@ def capacity(settings: Settings) -> int:
     if not cluster.ray_allowed():
         return 1
     cluster.connect()
-    # Under a time limit, a network with fewer CPUs would get fewer epochs, so each keeps all that it would have alone.
-    timed = settings.train.max_minutes or settings.net0.max_minutes
-    cpus, gpus = worker_size(settings, at_once=1 if timed else 1 << 30)
+    cpus, gpus = worker_size(settings, settings.train, at_once=1 << 30)
     return max(1, cluster.slots(cpus, gpus) // settings.train.workers)
 
 
@@ -161,7 +166,7 @@ def _fit_on_ray(job: FitJob, at_once: int) -> None:
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     wanted = job.feed.settings.train.workers
-    cpus, gpus = worker_size(job.feed.settings, at_once)
+    cpus, gpus = worker_size(job.feed.settings, job.feed.schedule, at_once)
     room = min(wanted, cluster.slots(cpus, gpus))
     workers = max((count for count in range(1, room + 1) if job.feed.schedule.batch % count == 0), default=1)
     if workers < wanted:

@@ -94,7 +94,6 @@ def predict(
     probabilities: bool = False,
     overwrite: bool = False,
     trust_code: bool = False,
-    staged: bool | None = None,
 ) -> list[Row]:
     """Write OUT/<case>.nii.gz, cases.csv and report.html, and return the rows of the cases in `data`.
 
@@ -120,7 +119,7 @@ def predict(
             }
         saved_at = time.monotonic()
         try:
-            for row in job.rows(found.cases, "Predicting", staged=staged):
+            for row in job.rows(found.cases, "Predicting"):
                 rows[row["case"]] = row
                 if time.monotonic() - saved_at > SAVE_SECONDS:
                     _save_rows(out, rows)

@@ -110,9 +110,17 @@ class Run:
                     f"{self.folder} keeps the settings that it began with, but {'; '.join(listed)}. "
                     "Leave the settings out to continue this run, or choose a new RUN folder."
                 )
+        self.check_split(settings)
         values = settings.model_dump(mode="json")
         record |= {"format": FORMAT, "settings": values, "training": training or record.get("training", False), **facts}
         storage.write_json(self.path("run.json"), record)
+
+    def check_split(self, settings: Settings) -> None:
+        """Patients never move, so a new share would be recorded and not obeyed."""
+        if (before := self.settings()) and before.split != settings.split and self.read("splits.json"):
+            raise InputError(
+                f"{self.folder} is already split, with {before.split}. Keep those settings, or choose a new RUN."
+            )
 
     def remember(self, **options: Any) -> None:
         """Store options that a later command need not repeat."""

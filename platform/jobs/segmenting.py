@@ -38,8 +38,7 @@ class Segmenting(ABC):
     @abstractmethod
     def end(self, result: Segmentation, carried: Any) -> Row: ...
 
-    def rows(self, cases: Sequence[CaseFiles], description: str, *, staged: bool | None = None) -> Iterator[Row]:
-        """`staged` separates mapping from the networks. By default that is done where Ray has GPUs."""
+    def rows(self, cases: Sequence[CaseFiles], description: str) -> Iterator[Row]:
         settings = self.description.settings
         view, predict = build_view(settings), settings.predict
         passes = self.description.members * predict.checkpoints * predict.orientations * predict.maps
@@ -53,7 +52,7 @@ class Segmenting(ABC):
             if cluster.wants_gpu(self.device):
                 cluster.require(1, 1, 1, "Add a GPU node, or choose the device cpu.")
                 gpus = 1 / view.phases
-        if not (bool(gpus) if staged is None else staged):
+        if not gpus:
             return fan_out(self._whole, cases, description, seconds_each=seconds_each, lost=lost)
         steps = [Step(self._open)]
         for _ in range(view.phases):

@@ -18,18 +18,11 @@ from omtseg.jobs import cluster
 from omtseg.jobs.fitting import STAGE_FORMAT, FitJob, fit_network
 from omtseg.jobs.prepare import Recipe, shard_paths, write_shards
 from omtseg.jobs.progress import say
+from omtseg.jobs.run import PLACEMENT_KEYS
 from omtseg.jobs.study import Study, listed
 from omtseg.jobs.watching import watching
 from omtseg.models import weights
 from omtseg.models.saved import Member, ranked
-
-
-class UnpreparedError(InputError):
-    """Some cases gave no shard. Going on without them is another stage, since a stage is named by its cases."""
-
-    def __init__(self, failures: list[dict[str, str]], for_net0: bool) -> None:
-        super().__init__(f"{len(failures)} case(s) could not be prepared:{listed(failures)}")
-        self.failures, self.for_net0 = failures, for_net0
 
 
 @dataclass(frozen=True)
@@ -113,7 +106,11 @@ class Pipeline:
         if for_net0:
             own = [settings.net0.model_dump(exclude={"threshold"}), train.seed, train.precision]
         else:
-            own = [train.model_dump(exclude={"workers", "cpus", "device"}), settings.loss, settings.loss_options]
+            own = [
+                train.model_dump(exclude={key.removeprefix("train.") for key in PLACEMENT_KEYS}),
+                settings.loss,
+                settings.loss_options,
+            ]
         start = self._start(for_net0, net0)
         training, validation = self.study.fitted_on(self.fold, for_net0)
         return key_of(
@@ -139,6 +136,8 @@ class Pipeline:
         with self._exclusive(key):
             if not self._saved(key):
                 self._fit(key, for_net0, net0, until)
+        if self._key(for_net0, net0) != key:  # a stage is named by its cases, and some were left out
+            return self._stage(for_net0, net0, until)
         if (stage := self._so_far(key)).weights:
             storage.remove(self.study.run.checkpoint(key))
         return stage
@@ -151,7 +150,12 @@ class Pipeline:
         with self._exclusive(recipe.key(validation=False)), self._exclusive(recipe.key(validation=True)):
             failures = write_shards(run, recipe, training, validation)
         if failures:
-            raise UnpreparedError(failures, for_net0)
+            study.unprepared.update({(f["case"], self.fold, for_net0): f["message"] for f in failures})
+            problem = f"{len(failures)} case(s) could not be prepared:{listed(failures)}"
+            if not study.skip_bad:
+                raise InputError(f"{problem}\nMend them, or add --skip-bad to go on without them.")
+            say(f"Left out, as asked. {problem}")
+            return
         schedule = self.settings.net0 if for_net0 else self.settings.train
         shards = shard_paths(run, recipe, training, validation=False)
         feed = Feed(self.settings, schedule, recipe.gammas, shards, cache_folder(key))

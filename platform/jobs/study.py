@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
@@ -27,7 +27,9 @@ class Study:
     splits: Splits
     trust_code: bool = False
     init: tuple[str, Description] | None = None  # the model to fine-tune, and its folder
-    left_out: frozenset[tuple[str, bool]] = frozenset()  # cases with no shard, and whether that is for Net0
+    skip_bad: bool = False
+    # Why a case gave no shard, by (case, fold, whether for Net0). It grows as the stages run.
+    unprepared: dict[tuple[str, int | None, bool], str] = field(default_factory=dict)
 
     def training(self, fold: int | None) -> list[Entry]:
         return self._ordered(self.splits.train(fold))
@@ -41,7 +43,7 @@ class Study:
     def fitted_on(self, fold: int | None, for_net0: bool) -> tuple[list[Entry], list[Entry]]:
         """One network's training and validation cases."""
         training, validation = (
-            [entry for entry in part if (entry.files.name, for_net0) not in self.left_out]
+            [entry for entry in part if (entry.files.name, fold, for_net0) not in self.unprepared]
             for part in (self.training(fold), self.validation(fold))
         )
         return training, validation
@@ -124,7 +126,7 @@ def open_study(
         earlier=Splits.model_validate(earlier) if earlier else None,
         imported=storage.absolute(splits_file) if splits_file else None,
     )
-    study = Study(run, entries, splits, trust_code, init)
+    study = Study(run, entries, splits, trust_code, init, skip_bad)
     held = f"{splits.folds} folds" if splits.folds else f"{len(splits.validation())} to validate"
     note(
         status,

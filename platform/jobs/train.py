@@ -1,21 +1,20 @@
 """`prepare` and `train`: every unfinished stage of a run, up to RUN/model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from omtseg.config.settings import Settings
 from omtseg.data import storage
 from omtseg.data.tables import write_csv
-from omtseg.errors import InputError
 from omtseg.jobs import cluster
 from omtseg.jobs.check import Entry, Reading
 from omtseg.jobs.fine_tuning import fine_tuning_settings, starting_model
-from omtseg.jobs.fitting import capacity
+from omtseg.jobs.fitting import capacity, check_workers
 from omtseg.jobs.prepare import check_disk, first_recipe, write_shards
 from omtseg.jobs.publishing import assemble, mean_scores, publish, score_folds, score_model
 from omtseg.jobs.run import Choices, Run
 from omtseg.jobs.segmenting import Row
-from omtseg.jobs.stages import Fold, Pipeline, UnpreparedError
+from omtseg.jobs.stages import Fold, Pipeline
 from omtseg.jobs.study import Study, note, open_study, save_splits, usable_cases, with_spacing
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
@@ -75,8 +74,7 @@ def train(
     reading = remembered(reading, record)
     trust_code = trust_code or choices.names(settings.network.name)
     check_settings(settings, trust_code=trust_code)
-    if not cluster.ray_allowed() and settings.train.workers > 1:
-        raise InputError(f"train.workers is {settings.train.workers}, which needs Ray. Unset {cluster.NO_RAY}.")
+    check_workers(settings)
     facts = {"init": start[1].id if start else None}
     run.begin(settings, training=False, **(facts if record.get("training") else {}))
 
@@ -97,32 +95,21 @@ def train(
         run.begin(settings, training=True, **facts)
         run.remember(init_path=init, labels=reading.labels, channels=reading.channels)
         save_splits(study)
+        pipelines = [Pipeline(study, fitted, number, at_once) for number in unfinished]
         try:
-            while unprepared := _run([Pipeline(study, fitted, number, at_once) for number in unfinished], at_once):
-                if not skip_bad:
-                    raise InputError(f"{unprepared}\nMend them, or add --skip-bad to go on without them.")
-                note(status, f"Left out, as asked. {unprepared}")
-                status.failures += unprepared.failures
-                failed = {(failure["case"], unprepared.for_net0) for failure in unprepared.failures}
-                study = replace(study, left_out=study.left_out | failed)
+            if at_once == 1:
+                for pipeline in pipelines:
+                    pipeline.run()
+            else:
+                cluster.side_by_side([pipeline.run for pipeline in pipelines], at_once)
         finally:
+            unprepared = {case: message for (case, _, _), message in study.unprepared.items()}
+            status.failures += [{"case": case, "message": message} for case, message in unprepared.items()]
             history = [row for number in numbers for row in Pipeline(study, fitted, number).history()]
             if history:
                 write_csv(run.path("history.csv"), history)
         finished = [done for number in numbers if (done := Pipeline(study, fitted, number).finished())]
         return _conclude(study, fitted, finished, len(numbers), history, status)
-
-
-def _run(pipelines: list[Pipeline], at_once: int) -> UnpreparedError | None:
-    try:
-        if at_once == 1:
-            for pipeline in pipelines:
-                pipeline.run()
-        else:
-            cluster.side_by_side([pipeline.run for pipeline in pipelines], at_once)
-    except UnpreparedError as error:
-        return error
-    return None
 
 
 def remembered(reading: Reading, record: dict[str, Any]) -> Reading:

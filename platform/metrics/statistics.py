@@ -20,14 +20,14 @@ class Summary:
     high: float | None
 
 
-def summarise(values: ArrayLike, seed: int = 0) -> Summary:
+def summarise(values: ArrayLike) -> Summary:
     """The mean, the median and the percentile bootstrap interval of the mean. The order of values does not matter."""
     sample = np.sort(np.asarray(values, float))
     if not sample.size:
         raise ValueError("There are no values to summarise.")
     low = high = None
     if sample.size > 1:
-        random = np.random.default_rng(seed)
+        random = np.random.default_rng(0)
         means = [
             sample[random.integers(sample.size, size=(_BATCH, sample.size))].mean(axis=1)
             for _ in range(RESAMPLES // _BATCH)
@@ -36,8 +36,8 @@ def summarise(values: ArrayLike, seed: int = 0) -> Summary:
     return Summary(float(sample.mean()), float(np.median(sample)), low, high)
 
 
-def paired_difference(first: ArrayLike, second: ArrayLike, seed: int = 0) -> Summary:
+def paired_difference(first: ArrayLike, second: ArrayLike) -> Summary:
     """The summary of first − second, where both list the same cases in one order. Cases are resampled as pairs."""
     if np.shape(first) != np.shape(second):
         raise ValueError(f"{np.size(first)} scores cannot be paired with {np.size(second)}.")
-    return summarise(np.subtract(first, second), seed)
+    return summarise(np.subtract(first, second))

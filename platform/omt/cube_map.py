@@ -107,9 +107,7 @@ class CubeMap:
     def round_trip_dice(self, region: Array) -> float:
         """Dice of a region with itself after going to the cube and back."""
         before = self._accept(region, self.density.shape).bool()
-        after = self.to_brain(self.to_cube(before)) >= 0.5
-        total = int(before.count_nonzero() + after.count_nonzero())
-        return 2 * int((before & after).count_nonzero()) / total if total else 1.0
+        return quality.mask_dice(before, self.to_brain(self.to_cube(before)) >= 0.5)
 
     def quality(self) -> dict[str, float]:
         """The solver's diagnostics, with `folds`, `mass_error` and `transport_cost`."""

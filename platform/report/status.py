@@ -24,7 +24,7 @@ _PACKAGES = ("omtseg", "torch", "ray", "monai", "numpy", "scipy", "numba", "niba
 class Status:
     """A job appends to `notes` and to `failures`, whose items are {"case": ..., "message": ...}.
 
-    It may also set `settings` once it has resolved them. `outcome` is running, finished, failed or interrupted.
+    `outcome` is running, finished, failed or interrupted.
     """
 
     command: str

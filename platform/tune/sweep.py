@@ -8,7 +8,7 @@ from omtseg.config.settings import Settings
 from omtseg.errors import InputError
 from omtseg.jobs import cluster
 from omtseg.jobs.check import Reading
-from omtseg.jobs.fitting import capacity
+from omtseg.jobs.fitting import capacity, check_workers
 from omtseg.jobs.prepare import check_disk
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import PLACEMENT_KEYS, Choices, Run
@@ -53,7 +53,7 @@ def tune(
     Args:
         space: a space file, or the name of a shipped one.
         search: grid, random or optuna.
-        at_once: the most trials that run side by side. By default, as many as the cluster can train.
+        at_once: the most trials that run side by side. By default, as many as the cluster can train, up to 8.
     """
     run = Run(folder)
     settings = choices.resolve(run.settings())
@@ -63,6 +63,9 @@ def tune(
         raise InputError(f"--at-once must be at least 1, not {at_once}.")
     trust_code = trust_code or choices.names(settings.network.name)
     variants = _checked(settings, plan, trust_code)
+    if run.record().get("init") or (run.read("splits.json") or {}).get("folds"):
+        raise InputError(f"{run.folder} is fine-tuned or cross-validated, and a sweep is neither. Choose a new RUN.")
+    run.check_split(settings)
     if not run.record().get("training"):  # a trained run keeps its settings, and lends the sweep its stages
         run.begin(settings, training=False)
     cluster.want_dashboard()
@@ -108,8 +111,7 @@ def _checked(settings: Settings, plan: Search, trust_code: bool) -> list[Setting
             raise InputError(f"The space holds a trial that cannot run ({point}). {error}") from None
         if variant.split != settings.split:
             raise InputError("A space cannot vary `split.` settings: trials must be scored on the same cases.")
-        if variant.train.workers > 1 and not cluster.ray_allowed():
-            raise InputError(f"train.workers is {variant.train.workers}, which needs Ray. Unset {cluster.NO_RAY}.")
+        check_workers(variant)
         variants.append(variant)
     return variants
 
@@ -118,7 +120,7 @@ def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most:
     study, first = experiment.study, experiment.pipeline(ledger.search.propose([]))
     cases = [*study.training(None), *study.validation(None)]
     check_disk(study.run, first.settings, cases, int(not first.has_phase_two_shards()), status)
-    room = min(map(capacity, {variant.train: variant for variant in variants}.values()))
+    room = min(map(capacity, variants))
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")
     say(f"Curves for TensorBoard: {ledger.run.path('tensorboard')}")

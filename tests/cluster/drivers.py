@@ -86,13 +86,7 @@ def failing_trials(data, scratch):
     assert result.best is None
 
 
-def staged_prediction(model, data, out):
-    from omtseg.jobs.predict import predict
-
-    predict(model, data, out, staged=True)
-
-
-def pretended_gpu(model, data, scratch):
+def pretended_gpu(model, data, damaged, scratch):
     """Ray schedules for a GPU that is only a number, and the networks run on the CPU."""
     import ray
 
@@ -107,7 +101,7 @@ def pretended_gpu(model, data, scratch):
     ):
         assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model
         with patch("omtseg.jobs.segmenting.uses_ray", return_value=True):
-            predict(model, data, f"{scratch}/staged", device="cpu")
+            predict(model, damaged, f"{scratch}/staged", device="cpu")
     assert len(rest.call_args.args[0]) == 6  # it was the stream of two phases
 
 

@@ -120,18 +120,13 @@ def test_folds_train_side_by_side(cluster, bucket, phantoms):
     assert sorted(row["case"] for row in read_csv(f"{bucket}/run/validation.csv")) == sorted(os.listdir(phantoms))
 
 
-def test_the_stream_for_gpus_gives_the_same_masks(cluster, phantoms, trained_run, tmp_path):
-    data = shutil.copytree(phantoms, tmp_path / "data")
-    next(data.rglob("*t2.nii.gz")).write_bytes(b"damaged")
-    cluster.start(*DRIVERS, "staged_prediction", trained_run / "model", data, tmp_path / "staged").output()
-    assert_same_masks(tmp_path / "staged", trained_run / "model", data, tmp_path / "plain")
-    assert [row["status"] for row in read_csv(str(tmp_path / "staged/cases.csv"))].count("failed") == 1
-
-
 def test_training_and_prediction_are_scheduled_for_a_gpu(phantoms, trained_run, tmp_path):
+    damaged = shutil.copytree(phantoms, tmp_path / "data")
+    next(damaged.rglob("*t2.nii.gz")).write_bytes(b"damaged")
     with closing(Machine({})) as machine:
-        machine.start(*DRIVERS, "pretended_gpu", trained_run / "model", phantoms, tmp_path).output()
-    assert_same_masks(tmp_path / "staged", trained_run / "model", phantoms, tmp_path / "plain")
+        machine.start(*DRIVERS, "pretended_gpu", trained_run / "model", phantoms, damaged, tmp_path).output()
+    assert_same_masks(tmp_path / "staged", trained_run / "model", damaged, tmp_path / "plain")
+    assert [row["status"] for row in read_csv(str(tmp_path / "staged/cases.csv"))].count("failed") == 1
 
 
 def test_failures_of_workers_are_told_truthfully(cluster, tmp_path):

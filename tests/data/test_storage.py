@@ -38,7 +38,7 @@ def test_names_are_literal(root, name):
     )
     assert storage.read_bytes(other, 5) == b""
     assert storage.list_files(storage.parent(path)) == {path: 3}
-    storage.remove_tree(storage.parent(path))
+    storage.remove(path)
     assert storage.list_files(root) == {other: 0}
 
 
@@ -68,14 +68,12 @@ def test_cases_are_read_from_either_store(root):
     assert [(case.name, case.scheme) for case in cases] == [("phantom-0-000", "msd"), ("phantom-0-001", "msd")]
 
 
-def test_links_are_followed_but_not_in_circles_or_for_removal(tmp_path):
+def test_links_are_followed_but_not_in_circles(tmp_path):
     storage.write_bytes(f"{tmp_path}/elsewhere/file", b"x")
     (tmp_path / "data").mkdir()
     (tmp_path / "data/case").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "data/loop").symlink_to(tmp_path / "data")
     assert storage.list_files(f"{tmp_path}/data") == {f"{tmp_path}/data/case/file": 1}
-    storage.remove_tree(f"{tmp_path}/data")
-    assert storage.read_bytes(f"{tmp_path}/elsewhere/file") == b"x"
 
 
 def test_a_write_that_runs_out_of_room_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -100,14 +98,12 @@ def test_a_file_being_written_is_not_listed(tmp_path, monkeypatch):
     assert seen == [(1, {})]
 
 
-def test_listings_and_removals_are_paged(bucket, monkeypatch):
+def test_listings_are_paged(bucket, monkeypatch):
     monkeypatch.setattr(s3, "PAGE_SIZE", 3)
     paths = [f"{bucket}/many/{index}" for index in range(8)]
     for path in paths:
         storage.write_bytes(path, b"x")
     assert list(storage.list_files(f"{bucket}/many")) == paths
-    storage.remove_tree(f"{bucket}/many")
-    assert storage.list_files(bucket) == {}
 
 
 OPERATIONS = [

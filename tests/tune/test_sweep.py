@@ -174,6 +174,14 @@ def test_a_space_that_cannot_run_is_refused_before_any_work(phantoms, space, tmp
     assert not (tmp_path / "run").exists()
 
 
+def test_a_run_whose_split_cannot_serve_is_refused(phantoms, swept, space, tmp_path):
+    with pytest.raises(InputError, match="already split"):
+        tune(str(phantoms), str(swept), space(RATES), tiny(LEARNS | {"split.test": 0.3}))
+    train(str(phantoms), str(tmp_path), tiny({"view.phases": 1}), folds=2, fold=0)
+    with pytest.raises(InputError, match="cross-validated"):
+        tune(str(phantoms), str(tmp_path), space(RATES))
+
+
 def test_a_time_limit_moves_the_rungs():
     history = [{"network": "main", "epoch": n, "planned_epochs": 80, "dice": n / 100} for n in range(4, 81, 4)]
     finished = SimpleNamespace(history=lambda: history, finished=lambda: True)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from omtseg.models.distributed import rank_and_world
+
 
 def _check_channels(logits: Tensor, exclusive: bool) -> None:
     allowed = (2, 4) if exclusive else (1, 3)
@@ -28,21 +30,17 @@ def region_probabilities(logits: Tensor, exclusive: bool) -> Tensor:
     return deepest_first.cumsum(1).flip(1).clamp(max=1)
 
 
-def _rank_count() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def mean_over_ranks(local: Tensor) -> Tensor:
     """The mean of `local` over all training processes. Every process must call this together.
 
     The gradient passes to `local` unscaled. All ranks compute the same function of the mean, and DDP then divides
     by their number, which is exactly the derivative of the mean: the backward pass needs no communication.
     """
-    if _rank_count() == 1:
+    if rank_and_world()[1] == 1:
         return local
     total = local.detach().clone()
     dist.all_reduce(total)
-    return total / _rank_count() + (local - local.detach())
+    return total / rank_and_world()[1] + (local - local.detach())
 
 
 class Sums(NamedTuple):
@@ -105,4 +103,4 @@ class Comparison:
     @cached_property
     def pooled_sums(self) -> Sums:
         """One row for the whole batch, across all processes."""
-        return Sums(*mean_over_ranks(torch.stack(self.sample_sums).sum(1, keepdim=True) * _rank_count()))
+        return Sums(*mean_over_ranks(torch.stack(self.sample_sums).sum(1, keepdim=True) * rank_and_world()[1]))

@@ -1,5 +1,6 @@
-"""Separable operations on regular 3D grids. Each is a few matrix products, on any device."""
+"""Separable operations on regular 3D grids. They run on any device."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -42,12 +43,18 @@ def overlaps(new_edges: Tensor, old_edges: Tensor) -> Tensor:
 
 def box_filter(volume: Tensor, widths_voxels: Sequence[float]) -> Tensor:
     """Average (I, J, K) over a box about each voxel. Widths need not be whole; the grid's edge cuts the box."""
-    matrices = []
-    for length, width in zip(volume.shape, widths_voxels, strict=True):
-        index = torch.arange(length, dtype=volume.dtype, device=volume.device)
-        weights = ((max(width, 1.0) + 1) / 2 - (index[:, None] - index).abs()).clamp_(0, 1)
-        matrices.append(weights / weights.sum(1, keepdim=True))
-    return apply_axes(volume, matrices)
+    for axis, (length, width) in enumerate(zip(volume.shape, widths_voxels, strict=True)):
+        # Boxes are a few voxels wide, so shifted sums beat a matrix product several times over.
+        total, weights = volume.clone(), volume.new_ones(length)
+        for shift in range(1, min(math.ceil((width + 1) / 2), length)):
+            share = min((width + 1) / 2 - shift, 1.0)
+            for target, source in ((shift, 0), (0, shift)):
+                total.narrow(axis, target, length - shift).add_(
+                    volume.narrow(axis, source, length - shift), alpha=share
+                )
+                weights[target : target + length - shift] += share
+        volume = total.mul_(weights.reciprocal_().view(-1, *[1] * (2 - axis)))
+    return volume
 
 
 def bounding_box(volume: Tensor, margins: Sequence[int] = (0, 0, 0)) -> Box | None:

@@ -8,6 +8,7 @@ from scipy import ndimage, spatial, stats
 from omtseg.errors import InputError
 from omtseg.omt import CubeMap, solve
 from omtseg.omt.density import dilate, equalise, grow, tumour_density, whole_brain_density
+from omtseg.omt.grids import box_filter
 from omtseg.omt.quality import count_folds
 
 SHAPE = (30, 36, 26)
@@ -119,3 +120,14 @@ def test_densities_follow_equations_11_to_13():
     blurred = total / share * support.numpy()
     np.testing.assert_allclose(tumour_density(equalised, support, region, 1.5, 5, (1, 1, 1)), blurred, rtol=1e-5)
     np.testing.assert_array_equal(tumour_density(equalised, support, region & False, 1.5, 5, (1, 1, 1)), support)
+
+
+@pytest.mark.parametrize("widths", [(1, 3, 5), (0, 2.5, 4), (1.2, 40, 7)])
+def test_the_box_filter_agrees_with_scipy(widths):
+    volume = np.random.default_rng(0).random((6, 7, 8))
+    total, weight = volume, np.ones_like(volume)
+    for axis, width in enumerate(widths):
+        half, offsets = max(width, 1) / 2, np.arange(-25, 26)
+        covered = (np.minimum(offsets + 0.5, half) - np.maximum(offsets - 0.5, -half)).clip(0)
+        total, weight = (ndimage.correlate1d(one, covered, axis, mode="constant") for one in (total, weight))
+    np.testing.assert_allclose(box_filter(torch.from_numpy(volume), widths), total / weight)

@@ -15,12 +15,12 @@ net0:
     learning_rate: 0.012
     weight_decay: 0.08
     frozen_norm: 0.3
-  epochs: 110
-  max_minutes: 8
+  epochs: 120
+  max_minutes: 7
 train:
   <<: *schedule
-  epochs: 200
-  max_minutes: 15
+  epochs: 300
+  max_minutes: 16
   warm_start: true
 augment: { intensity: 0.25, bias_field: 0.1, noise: 0.2 }
 predict: { checkpoints: 3, orientations: 4, min_et_mm3: 200 }

@@ -1,6 +1,7 @@
 """Settings that keep Ray and S3 clients on loopback, and the phantoms and tiny model that many tests share."""
 
 import os
+import signal
 
 import pytest
 
@@ -16,6 +17,8 @@ os.environ.update(
     OMTSEG_NO_RAY="1",
 )
 os.environ.pop("RAY_ADDRESS", None)
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

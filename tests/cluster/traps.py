@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 FOLDER = "OMTSEG_TEST_TRAPS"
-PATIENCE_S = 900
+PATIENCE_S = 480
 
 
 def wait_for(condition, what, alive=lambda: True):

@@ -76,7 +76,7 @@ class Brain:
         equalised, support = equalise(self.flair, self.mask), grow(self.mask)
         if phase == "I":
             return whole_brain_density(equalised, support, 1.0), None
-        region = dilate(self.depth > 0, 5.0, self.spacing_mm)
+        region = dilate(self.depth > 0, 5.0, self.spacing_mm) & self.mask
         return tumour_density(equalised, support, region, 1.75, 5.0, self.spacing_mm), region
 
     def solve(self, phase: str, solver: str, size: int) -> tuple[CubeMap, float]:

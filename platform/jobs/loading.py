@@ -4,7 +4,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ BLOCK_BYTES = 48 << 20  # of batches that one loading task returns
 BLOCKS_AT_ONCE = 2000  # in one Ray Dataset, whose planning time grows with their number
 OWN_BLOCKS = 4  # that a worker loads itself, during the seconds that Ray Data takes to start
 LOADERS_PER_GPU = 4
+CLOSING_SECONDS = 8.0
 SCHEDULING_SECONDS = 0.1  # as long as Ray Data itself waits while a task is running
 
 _COLUMNS = {"images": np.float16, "depths": np.uint8}
@@ -35,30 +37,43 @@ def streamed(feed: Feed, loaders: int, first_step: int) -> Iterator[Batch]:
     steps = range(first_step, feed.schedule.epochs * feed.steps_per_epoch)
     own, later = steps[: OWN_BLOCKS * block_steps], steps[OWN_BLOCKS * block_steps :]
     ready: queue.Queue[Any] = queue.Queue(maxsize=1)
+    done = threading.Event()
+    pump = threading.Thread(target=_pump, args=(_blocks(feed, later, block_steps, loaders), ready, done), daemon=True)
     if later:
-        threading.Thread(target=_pump, args=(_blocks(feed, later, block_steps, loaders), ready), daemon=True).start()
-    yield from feed.batches(own, rank, world)
-    while later and (block := ready.get()) is not None:
-        if isinstance(block, Exception):
-            raise block
-        if "error" in block.column_names:
-            raise OmtsegError(block["error"][0].as_py())
-        for row in range(len(block)):
-            images, depths = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
-            seeds = block["seeds"][row].as_py()
-            yield Batch(torch.tensor(images).view(*shape, -1), torch.tensor(depths).view(shape), seeds)
-
-
-def _pump(blocks: Iterator[Any], ready: "queue.Queue[Any]") -> None:
+        pump.start()
     try:
-        for block in blocks:
-            ready.put(block)
+        yield from feed.batches(own, rank, world)
+        while later and (block := ready.get()) is not None:
+            if isinstance(block, Exception):
+                raise block
+            if "error" in block.column_names:
+                raise OmtsegError(block["error"][0].as_py())
+            for row in range(len(block)):
+                images, depths = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
+                seeds = block["seeds"][row].as_py()
+                yield Batch(torch.tensor(images).view(*shape, -1), torch.tensor(depths).view(shape), seeds)
+    finally:
+        # A stream that is abandoned keeps its share of the cluster from the next stages for three minutes.
+        done.set()
+        deadline = time.monotonic() + CLOSING_SECONDS
+        while pump.is_alive() and time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                ready.get(timeout=0.05)
+
+
+def _pump(blocks: Generator[Any, None, None], ready: "queue.Queue[Any]", done: threading.Event) -> None:
+    try:
+        with closing(blocks):
+            for block in blocks:
+                if done.is_set():
+                    return
+                ready.put(block)
         ready.put(None)
     except Exception as error:
         ready.put(error)
 
 
-def _blocks(feed: Feed, steps: range, block_steps: int, loaders: int) -> Iterator[Any]:
+def _blocks(feed: Feed, steps: range, block_steps: int, loaders: int) -> Generator[Any, None, None]:
     import ray.data
     from ray.data._internal.execution.execution_callback import ExecutionCallback
 

@@ -95,8 +95,10 @@ def _has_room(caches: str) -> bool:
         limit_gb = float(os.environ.get(CACHE_GB, "inf"))
     except ValueError:
         raise InputError(f"{CACHE_GB} must be a plain number of gigabytes, such as 100.") from None
-    disk, used_gb = shutil.disk_usage(caches), sum(storage.list_files(caches).values()) / 1e9
-    return disk.free > KEEP_FREE * (disk.used + disk.free) and used_gb < limit_gb
+    disk = shutil.disk_usage(caches)
+    if disk.free <= KEEP_FREE * (disk.used + disk.free):
+        return False
+    return limit_gb == math.inf or sum(storage.list_files(caches).values()) / 1e9 < limit_gb
 
 
 @lru_cache(maxsize=2)

@@ -154,8 +154,10 @@ def node_groups() -> list[NodeGroup]:
     """The most that the cluster has, or that its autoscaler may add."""
     import ray
 
+    if declared := declared_groups():
+        return declared
     offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
-    return declared_groups() or [NodeGroup(1, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
+    return [NodeGroup(1, int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
 
 
 def declared_groups() -> list[NodeGroup]:

@@ -1,61 +1,110 @@
-"""S3 behind `storage`: paged listings, patience with outages, and errors that say what to change.
+"""S3 behind `storage`: each of its operations as requests that are safe to repeat."""
 
-Credentials, region and endpoint come from the usual AWS variables, files and roles.
-"""
-
-import errno
 import functools
-import itertools
+import hashlib
 import os
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
 
-import aiohttp
-import s3fs
-from botocore import exceptions
+from botocore.exceptions import ClientError
 
-from omtseg.data.storage import OutageError, StorageError
+from omtseg.data.s3_client import Client
+from omtseg.data.storage import StorageError
+from omtseg.errors import OmtsegError
 
-PATIENCE_S = 60.0
 PAGE_SIZE = 1000
-
-_Result = TypeVar("_Result")
-_UNREACHABLE = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    aiohttp.ClientError,
-    s3fs.core.FSTimeoutError,
-    ConnectionError,
-    TimeoutError,
-)
-_BUSY = {"SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "OperationAborted", "IncompleteBody"}
+PART_BYTES = 50 << 20  # a file of two parts or more is sent in parts
+PARTS_AT_ONCE = 4
 
 
 class Store:
     def __init__(self) -> None:
-        self._fs = s3fs.S3FileSystem(
-            use_listings_cache=False,
-            skip_instance_cache=True,
-            config_kwargs={"retries": {"total_max_attempts": 1}},
-        )
-        self._fs.retries = 1  # `_patiently` does the retrying, against a clock
+        self._client = Client()
 
     def read(self, path: str, limit: int | None) -> bytes:
-        span = {} if limit is None else {"start": 0, "end": limit}
-        return _patiently(path, lambda: bytes(self._fs.cat_file(path, **span)), if_empty=b"")
+        span = {} if limit is None else {"Range": f"bytes=0-{max(limit, 1) - 1}"}
+
+        def get(s3: Any) -> bytes:
+            try:
+                body = s3.get_object(**_address(path), **span)["Body"]
+            except ClientError as error:
+                if _status(error) == 416:  # an empty file has no range
+                    return b""
+                raise
+            with closing(body):
+                return bytes(body.read()[:limit])
+
+        return self._client.request(path, get)
+
+    def sha256(self, path: str) -> str:
+        def get(s3: Any) -> str:
+            hasher = hashlib.sha256()
+            with closing(s3.get_object(**_address(path))["Body"]) as body:
+                for chunk in body.iter_chunks(1 << 20):
+                    hasher.update(chunk)
+            return hasher.hexdigest()
+
+        return self._client.request(path, get)
 
     def write(self, path: str, data: bytes) -> None:
-        _patiently(path, lambda: self._fs.pipe_file(path, data))
+        if len(data) < 2 * PART_BYTES:
+            self._call(path, "put_object", **_address(path), Body=data)
+        else:
+            self._write_in_parts(path, data)
+
+    def _write_in_parts(self, path: str, data: bytes) -> None:
+        """Each part is repeated on its own."""
+        started = self._call(path, "create_multipart_upload", **_address(path))
+        upload = _address(path) | {"UploadId": started["UploadId"]}
+
+        def send(number: int, start: int) -> dict[str, Any]:
+            answer = self._call(path, "upload_part", **upload, PartNumber=number, Body=data[start : start + PART_BYTES])
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        starts = range(0, len(data), PART_BYTES)
+        try:
+            with ThreadPoolExecutor(PARTS_AT_ONCE) as threads:
+                parts = list(threads.map(send, range(1, len(starts) + 1), starts))
+            self._call(path, "complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
+        except BaseException as error:
+            with suppress(OmtsegError, FileNotFoundError):
+                self._call(path, "abort_multipart_upload", **upload)  # or its parts would be stored and billed
+            # An upload that was completed, but whose answer was lost, is unknown when it is completed again.
+            if not (isinstance(error, StorageError) and "NoSuchUpload" in str(error) and self._holds(path, data)):
+                raise
+
+    def create(self, path: str, data: bytes) -> bool:
+        attempts = 0
+
+        def put(s3: Any) -> bool:
+            nonlocal attempts
+            attempts += 1
+            try:
+                s3.put_object(**_address(path), Body=data, IfNoneMatch="*")
+            except ClientError as error:
+                if _status(error) == 412:
+                    return False
+                raise
+            return True
+
+        # An earlier attempt may have written the file and lost only its answer.
+        return self._client.request(path, put) or (attempts > 1 and self._holds(path, data))
+
+    def _holds(self, path: str, data: bytes) -> bool:
+        return self.exists(path) and self.sha256(path) == hashlib.sha256(data).hexdigest()
 
     def etag(self, path: str) -> str:
-        bucket, key = _split(path)
-        try:
-            return str(self._call(path, "head_object", Bucket=bucket, Key=key)["ETag"]).strip('"')
-        except FileNotFoundError:
-            self.exists(path)  # raises if it is the bucket that is missing
-            raise
+        def head(s3: Any) -> str:
+            try:
+                answer = s3.head_object(**_address(path))
+            except ClientError:  # the answer to HEAD has no body, so only GET tells the cause
+                answer = s3.get_object(**_address(path))
+                answer["Body"].close()
+            return str(answer["ETag"]).strip('"')
+
+        return self._client.request(path, head)
 
     def exists(self, path: str) -> bool:
         # Listings, unlike HEAD requests, tell a missing key from a missing bucket. A key sorts before its extensions.
@@ -80,11 +129,10 @@ class Store:
             resume = {"ContinuationToken": page["NextContinuationToken"]}
 
     def remove(self, path: str) -> None:
-        bucket, key = _split(path)
-        self._call(path, "delete_object", Bucket=bucket, Key=key)
+        self._call(path, "delete_object", **_address(path))
 
     def _call(self, path: str, method: str, **arguments: Any) -> Any:
-        return _patiently(path, lambda: self._fs.call_s3(method, **arguments))
+        return self._client.request(path, lambda s3: getattr(s3, method)(**arguments))
 
 
 def connect() -> Store:
@@ -102,47 +150,12 @@ def _split(path: str) -> tuple[str, str]:
     return bucket, key
 
 
-def _patiently(path: str, request: Callable[[], _Result], if_empty: _Result | None = None) -> _Result:
-    """Repeat `request` through an outage of up to PATIENCE_S. Refusals are final at once.
-
-    Messages quote the server's error code and never its text, which can echo the access key.
-    """
-    deadline = None
-    pauses_s = itertools.chain((0.1, 0.3, 1.0), itertools.repeat(2.0))
-    while True:
-        try:
-            return request()
-        except (OSError, ValueError, aiohttp.ClientError, exceptions.BotoCoreError, exceptions.ClientError) as error:
-            cause = error.__cause__ if isinstance(error.__cause__, exceptions.ClientError) else error
-            answer = cause.response if isinstance(cause, exceptions.ClientError) else {}
-            code = answer.get("Error", {}).get("Code") or type(cause).__name__
-            status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            if code == "InvalidRange" and if_empty is not None:
-                return if_empty
-            unreachable = isinstance(cause, _UNREACHABLE) and not isinstance(cause, exceptions.SSLError)
-            if not (unreachable or code in _BUSY or status in (429, 500, 502, 503, 504)):
-                raise _refusal(path, code, status) from None
-            deadline = deadline or time.monotonic() + PATIENCE_S
-            if time.monotonic() > deadline:
-                raise OutageError(
-                    f"Cannot reach {path}: S3 has been unavailable for {PATIENCE_S:.0f} s ({code}). "
-                    "Check the network and AWS_ENDPOINT_URL, then run the command again."
-                ) from None
-        time.sleep(next(pauses_s))
+def _address(path: str) -> dict[str, str]:
+    bucket, key = _split(path)
+    if not key:
+        raise StorageError(f"{path} is a bucket, and not a file. Give the file's whole path.")
+    return {"Bucket": bucket, "Key": key}
 
 
-def _refusal(path: str, code: str, status: int) -> Exception:
-    if code in ("NoSuchBucket", "InvalidBucketName", "ParamValidationError"):
-        remedy = f"there is no bucket '{_split(path)[0]}'. Create it, or check its name and AWS_ENDPOINT_URL"
-    elif status == 404 or code == "FileNotFoundError":
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-    elif status in (401, 403) or any(word in code for word in ("Credential", "Token", "Profile")):
-        remedy = (
-            f"the AWS credentials are missing or were refused ({code}). "
-            "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and the bucket's policy"
-        )
-    elif status == 507 or "Quota" in code:
-        remedy = f"the store is full ({code}). Free some space and run the command again"
-    else:
-        remedy = f"the request failed ({code}). Check the path, AWS_REGION and AWS_ENDPOINT_URL"
-    return StorageError(f"Cannot use {path}: {remedy}.")
+def _status(error: ClientError) -> int:
+    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _S3 = "s3://"
 _UNFINISHED = ".omtseg-unfinished"
+_NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV)
 
 
 class StorageError(InputError):
@@ -27,7 +28,11 @@ class StorageError(InputError):
 
 
 class OutageError(OmtsegError):
-    """The object store stayed out of reach. It is no InputError, so that no case is blamed for it."""
+    """The object store stayed out of reach. No case is to blame for it."""
+
+
+class CredentialsError(StorageError, OutageError):
+    """The object store refuses the credentials themselves. As in an outage, every case would fail."""
 
 
 def is_remote(path: str) -> bool:
@@ -80,18 +85,31 @@ def write_bytes(path: str, data: bytes | bytearray | memoryview) -> None:
     if is_remote(path):
         _s3().write(path, bytes(data))
         return
-    unfinished = join(parent(path), f".{uuid.uuid4().hex}{_UNFINISHED}")
-    with _explained("write", path):
-        os.makedirs(parent(path), exist_ok=True)
+    with _staged(path, data) as unfinished:
+        os.replace(unfinished, path)
+
+
+def create_bytes(path: str, data: bytes) -> bool:
+    """Write the file unless it exists, and say whether this call wrote it. Of several rivals, exactly one does.
+
+    On a disk without hard links (exFAT, some network shares), the new file is empty for an instant.
+    """
+    if is_remote(path):
+        return _s3().create(path, data)
+    with _staged(path, data) as unfinished:
         try:
-            with open(unfinished, "xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
+            os.link(unfinished, path)
+        except FileExistsError:
+            return os.stat(unfinished).st_nlink > 1  # NFS reports a link whose answer was lost as a clash
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            try:
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+            except FileExistsError:
+                return False
             os.replace(unfinished, path)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(unfinished)
+    return True
 
 
 def read_json(path: str) -> Any:
@@ -121,11 +139,16 @@ def remove(path: str) -> None:
 
 
 def digest(path: str) -> str:
-    """A string that changes with the file's content. On S3 it is the ETag, which needs no download."""
+    """The SHA-256 of the file's content, in hexadecimal, wherever it is stored. On S3 it costs a download."""
     if is_remote(path):
-        return _s3().etag(path)
+        return _s3().sha256(path)
     with _explained("read", path), open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def etag(path: str) -> str | None:
+    """S3's tag for this upload of the file, or None on a disk. The same content can get another tag."""
+    return _s3().etag(path) if is_remote(path) else None
 
 
 def free_bytes(folder: str) -> int | None:
@@ -161,6 +184,23 @@ def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str,
 
 
 @contextmanager
+def _staged(path: str, data: bytes | bytearray | memoryview) -> Iterator[str]:
+    """A hidden file beside `path` that holds `data` for the length of the block."""
+    unfinished = join(parent(path), f".{uuid.uuid4().hex}{_UNFINISHED}")
+    with _explained("write", path):
+        os.makedirs(parent(path), exist_ok=True)
+        try:
+            with open(unfinished, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
+            yield unfinished
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(unfinished)
+
+
+@contextmanager
 def _explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
@@ -173,6 +213,6 @@ def _explained(action: str, path: str) -> Iterator[None]:
 
 
 def _s3() -> "Store":
-    from omtseg.data.s3 import connect  # s3fs takes a third of a second to import
+    from omtseg.data.s3 import connect  # botocore takes a fifth of a second to import
 
     return connect()

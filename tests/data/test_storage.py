@@ -1,13 +1,15 @@
+import errno
 import os
 import resource
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omtseg.data import s3, storage
+from omtseg.data import s3, s3_client, storage
 from omtseg.data.case import read_case
 from omtseg.data.discovery import find_cases
 from omtseg.data.phantoms import write_phantoms
@@ -60,6 +62,35 @@ def test_changes_show_at_once(root):
     for read in (storage.read_bytes, storage.digest):
         with pytest.raises(FileNotFoundError):
             read(path)
+
+
+def test_the_digest_is_that_of_the_content_in_either_store(root):
+    path = storage.join(root, "file")
+    storage.write_bytes(path, b"abc")
+    assert storage.digest(path) == "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # FIPS 180
+    assert storage.etag(path) == ("900150983cd24fb0d6963f7d28e17f72" if storage.is_remote(root) else None)  # its MD5
+
+
+def assert_that_one_rival_creates(folder):
+    path = storage.join(folder, "new", "lock")
+    with ThreadPoolExecutor(6) as pool:
+        won = list(pool.map(lambda rival: storage.create_bytes(path, bytes([rival])), range(6)))
+    assert won.count(True) == 1
+    assert storage.read_bytes(path) == bytes([won.index(True)])
+    assert storage.list_files(folder) == {path: 1}
+
+
+def test_one_of_several_rivals_creates_a_file(root):
+    assert_that_one_rival_creates(root)
+
+
+def test_one_rival_creates_a_file_on_a_disk_without_hard_links(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    assert_that_one_rival_creates(str(tmp_path))
+    assert os.listdir(tmp_path / "new") == ["lock"]
 
 
 def test_cases_are_read_from_either_store(root):
@@ -137,7 +168,7 @@ def test_an_outage_is_waited_out_but_not_for_ever(bucket, request, monkeypatch):
     restart = threading.Thread(target=lambda: (time.sleep(1), server.start()))
     try:
         with monkeypatch.context() as patch, pytest.raises(storage.OutageError, match="unavailable"):
-            patch.setattr(s3, "PATIENCE_S", 0.2)
+            patch.setattr(s3_client, "PATIENCE_S", 0.2)
             storage.read_bytes(f"{bucket}/before")
     finally:
         restart.start()

@@ -15,18 +15,27 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?(e[-+]?\d+)?", re.ASCII)
 
 
 def write_csv(path: str, rows: Sequence[Mapping[str, Any]], columns: Iterable[str] | None = None) -> None:
-    """Write `columns` (by default every key, in order of appearance). None and absent values are empty cells."""
+    """Replace the file, whoever wrote it. Results go through `OutputFolder.write_csv`, which asks first."""
+    storage.write_bytes(path, encode_csv(rows, columns))
+
+
+def encode_csv(rows: Sequence[Mapping[str, Any]], columns: Iterable[str] | None = None) -> bytes:
+    """A table of `columns` (by default every key, in order of appearance). None and absent values are empty cells."""
     names = list(dict.fromkeys(key for row in rows for key in row) if columns is None else columns)
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_as_text, names))
     writer.writerows([_as_text(row.get(name)) for name in names] for row in rows)
-    storage.write_bytes(path, text.getvalue().encode(errors="surrogateescape"))
+    return text.getvalue().encode(errors="surrogateescape")
 
 
 def read_csv(path: str) -> list[dict[str, str]]:
     """The rows that `write_csv` was given, as strings."""
-    text = storage.read_bytes(path).decode("utf-8-sig", errors="surrogateescape")
+    return decode_csv(storage.read_bytes(path), path)
+
+
+def decode_csv(content: bytes, path: str) -> list[dict[str, str]]:
+    text = content.decode("utf-8-sig", errors="surrogateescape")
     try:
         lines = [
             [cell.removeprefix("'") for cell in line] for line in csv.reader(io.StringIO(text, newline="")) if line

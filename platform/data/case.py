@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data import anatomy, nifti, storage
+from omtseg.data import anatomy, images, nifti, storage
 from omtseg.data.files import MODALITIES, CaseFiles
 from omtseg.data.frame import Box, Frame, Grid, copy_volume, occupied_box
 from omtseg.data.labels import count_regions, to_depth
@@ -32,6 +32,7 @@ class Case:
     depth: NDArray[np.uint8] | None = None
     region_voxels: tuple[int, int, int] | None = None  # WT, TC and ET over the whole label, cropped or not
     scheme: str | None = None
+    review_reasons: tuple[str, ...] = ()  # what the checks of the scans found doubtful
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,14 +88,14 @@ def _read_scans(files: CaseFiles, modalities: Sequence[str]) -> Iterator[tuple[_
 
 
 def _read_file(files: CaseFiles, path: str, volumes: int) -> nifti.Nifti:
-    file = nifti.read(path)
+    file = images.read(path)
     if file.stored.shape[3] != volumes:
         raise InputError(
             f"{path} holds {file.stored.shape[3]} volume(s), not {volumes}. Name each file after its one sequence, "
             "or list a 4D file's sequences in order with --channels flair,t1,t1ce,t2."
         )
     if path in files.twins:
-        twin = nifti.read(files.twins[path])
+        twin = images.read(files.twins[path])
         if not np.array_equal(file.scaled(file.stored), twin.scaled(twin.stored), equal_nan=True):
             raise InputError(f"{path} and {twin.path} differ, so it is unclear which is meant. Remove one.")
     return file

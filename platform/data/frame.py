@@ -1,7 +1,7 @@
 """Where voxels are: a file's grid seen in RAS order, and the way from a cropped array back to that file's grid."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Grid:
     `shape` and `affine` (voxel to world, in mm) describe that RAS array. Nothing is ever resampled.
     """
 
+    path: str
     header: Nifti1Header
     orientation: NDArray[np.float64]
     shape: tuple[int, ...]
@@ -35,6 +36,11 @@ class Grid:
 
     @classmethod
     def of(cls, file: nifti.Nifti) -> "Grid":
+        if not file.header["sform_code"] and not file.header["pixdim"][1:4].all():
+            raise InputError(
+                f"{file.path} does not state its voxel size: the header has none, 0 or NaN. "
+                "Convert it again from its source, or copy the header of a scan on the same grid."
+            )
         try:
             with np.errstate(all="ignore"):
                 affine = np.array(file.header.get_best_affine(), np.float64)
@@ -42,7 +48,7 @@ class Grid:
             affine = np.full((4, 4), np.nan)
         affine[:3] *= _MM_PER_UNIT.get(int(file.header["xyzt_units"]) % 8, 1.0)
         sizes_mm = np.linalg.norm(affine[:3, :3], axis=0)
-        if not np.isfinite(affine).all() or abs(np.linalg.det(affine[:3, :3])) <= 0.1 * sizes_mm.prod():
+        if not nifti.spans_space(affine):
             raise InputError(f"{file.path} has no usable qform or sform. Convert the scan again from its source.")
         if sizes_mm.min() < _VOXEL_RANGE_MM[0] or sizes_mm.max() > _VOXEL_RANGE_MM[1]:
             raise InputError(
@@ -52,13 +58,44 @@ class Grid:
         orientation = orientations.io_orientation(affine)
         stored_shape = file.stored.shape[:3]
         shape = tuple(stored_shape[axis] for axis in np.argsort(orientation[:, 0]))
-        return cls(file.header, orientation, shape, affine @ orientations.inv_ornt_aff(orientation, stored_shape))
+        return cls(
+            file.path, file.header, orientation, shape, affine @ orientations.inv_ornt_aff(orientation, stored_shape)
+        )
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
         # Rounded, so that a header's float32 noise does not make 1 mm differ from 1 mm.
         right, anterior, superior = np.linalg.norm(self.affine[:3, :3], axis=0).round(5).tolist()
         return right, anterior, superior
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[int(axis)] for axis in self.orientation[:, 0])
+
+    @property
+    def origin_mm(self) -> NDArray[np.float64]:
+        """The place of the file's first voxel."""
+        ras_to_stored = orientations.inv_ornt_aff(self.orientation, self.stored_shape)
+        return (self.affine @ np.linalg.inv(ras_to_stored))[:3, 3]  # type: ignore[no-any-return]
+
+    @property
+    def is_located(self) -> bool:
+        """False for a bare array: one saved with no affine, or with the identity of nibabel (RAS) or of ITK (LPS)."""
+        if not (self.header["qform_code"] or self.header["sform_code"]):
+            return False
+        stored = self.header.get_best_affine()
+        return not any(np.allclose(stored, np.diag([sign, sign, 1, 1])) for sign in (1, -1))
+
+    def window(self, start: Any, shape: tuple[int, ...]) -> "Grid":
+        """Another extent on the same lattice, from the RAS index `start`. It describes no file."""
+        affine = self.affine.copy()
+        affine[:, 3] = affine @ [*start, 1]
+        return replace(self, shape=shape, affine=affine)
+
+    def from_ras(self, ras: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `to_ras`."""
+        back = orientations.ornt_transform(orientations.io_orientation(np.eye(4)), self.orientation)
+        return orientations.apply_orientation(ras, back)  # type: ignore[no-any-return]
 
     def to_ras(self, stored: NDArray[Any]) -> NDArray[Any]:
         """A view of an array in the file's axes. Axes after the third are kept."""

@@ -7,6 +7,8 @@ import json
 import logging
 import math
 import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +29,11 @@ _START_BYTES = 1 << 17
 _PADDING_BYTES = 1 << 20  # some writers leave bytes after the voxels
 _BEST_DEFLATE_RATIO = 1032
 _GZIP = b"\x1f\x8b"
-_COPY_AGAIN = "Copy or download it again."
+COPY_AGAIN = "Copy or download it again."
+_GEOMETRY_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z"),
+)
 _QUIET = logging.Logger("nibabel's header repairs", logging.CRITICAL + 1)
 
 
@@ -41,6 +47,7 @@ class Nifti:
     slope: float
     intercept: float
     extensions: bytes
+    scheme: str | None = None  # of the stored values, where the file itself names its labels
 
     def scaled(self, stored: NDArray[Any]) -> NDArray[Any]:
         """The values that a part of `stored` stands for."""
@@ -65,40 +72,50 @@ class Nifti:
 
 def read(path: str) -> Nifti:
     """Read a .nii or .nii.gz file, NIfTI-1 or NIfTI-2. Every fault is an InputError that names the file."""
-    try:
+    with explained(path):
         header = _parse_header(path, storage.read_bytes(path, _START_BYTES))
-        shape = _checked_shape(path, header)
+        shape = checked_shape(path, header.get_data_shape())
         dtype = header.get_data_dtype()
+        if dtype.kind not in "iuf":
+            raise InputError(f"{path} holds colour or complex voxels. Export it as real numbers.")
         offset = max(header.get_data_offset(), header.single_vox_offset)
         if offset > _MAX_HEADER_BYTES:
             raise HeaderDataError(f"its voxels start at byte {offset:,}")
         slope, intercept = header.get_slope_inter()
         content = _unpack(path, offset + math.prod(shape) * dtype.itemsize)
-    except InputError:
-        raise
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist, or is a broken link. Restore it or correct the path.") from None
-    except (HeaderDataError, ValueError, OverflowError, KeyError) as error:
-        raise InputError(f"{path} has a damaged NIfTI header ({error}). {_COPY_AGAIN}") from None
-    except EOFError:
-        raise InputError(f"{path} is truncated: it ends before its last voxel. {_COPY_AGAIN}") from None
-    except (zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is corrupt or truncated: it cannot be unpacked ({error}). {_COPY_AGAIN}") from None
-    except MemoryError:
-        raise InputError(f"{path} is too large for this machine's memory. Resample it to about 1 mm.") from None
     stored = np.ndarray(shape, dtype, content, offset, order="F")
     extensions = bytes(content[header.single_vox_offset : offset]) if content[header.sizeof_hdr] else b""
     return Nifti(path, header, stored, slope or 1.0, intercept or 0.0, extensions)
 
 
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Turn the faults of reading an image into InputErrors that name it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist, or is a broken link. Restore it or correct the path.") from None
+    except (HeaderDataError, ValueError, OverflowError, KeyError) as error:
+        raise InputError(f"{path} has a damaged header ({error}). {COPY_AGAIN}") from None
+    except EOFError:
+        raise InputError(f"{path} is truncated: it ends before its last voxel. {COPY_AGAIN}") from None
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is corrupt or truncated: it cannot be unpacked ({error}). {COPY_AGAIN}") from None
+    except MemoryError:
+        raise InputError(f"{path} is too large for this machine's memory. Resample it to about 1 mm.") from None
+
+
+def spans_space(affine: NDArray[Any]) -> bool:
+    """Whether the matrix is finite, and its three axes are neither zero nor nearly in one plane."""
+    axes = affine[:3, :3]
+    return bool(np.isfinite(affine).all() and abs(np.linalg.det(axes)) > 0.1 * np.linalg.norm(axes, axis=0).prod())
+
+
 def encode(voxels: NDArray[Any], like: Nifti1Header, note: dict[str, Any] | None = None) -> bytes:
     """A .nii.gz of `voxels`, (I, J, K) or (I, J, K, C), with the geometry of the header `like`."""
-    header = type(like)(like.binaryblock, check=False)
-    header.set_data_dtype(voxels.dtype)
-    header.set_data_shape(voxels.shape)
-    header.set_slope_inter(1, 0)
-    header.set_intent("none")
-    header["cal_min"] = header["cal_max"] = header["vox_offset"] = 0
+    header = _header_like(like, voxels.shape, voxels.dtype)
     stored = np.asfortranarray(voxels, header.get_data_dtype())
     if note is not None:
         content = json.dumps({"omtseg": note, "digest": _digest(header, stored)})
@@ -111,6 +128,31 @@ def encode(voxels: NDArray[Any], like: Nifti1Header, note: dict[str, Any] | None
     return bytes(deflate.gzip_compress(file.getbuffer(), 4 if voxels.itemsize == 1 else 1))
 
 
+def encode_planes(planes: Iterable[NDArray[np.float32]], shape: tuple[int, ...], like: Nifti1Header) -> bytes:
+    """As `encode`, for floats too many to hold at once. `planes` are (I, J), in the order of the file."""
+    header = _header_like(like, shape, np.dtype(np.float32))
+    packed = io.BytesIO()
+    with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1, mtime=0) as file:
+        header.write_to(file)
+        file.seek(header.get_data_offset())
+        for plane in planes:
+            file.write(plane.tobytes("F"))
+    return packed.getvalue()
+
+
+def _header_like(like: Nifti1Header, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Nifti1Header:
+    """A new header with only the geometry of `like`, whose other fields may name the patient."""
+    header = type(like)()
+    header.set_data_dtype(dtype)
+    header.set_data_shape(shape)
+    header.set_slope_inter(1, 0)
+    for field in _GEOMETRY_FIELDS:
+        header[field] = like[field]
+    header["pixdim"][:4] = like["pixdim"][:4]
+    header["xyzt_units"] = like["xyzt_units"] % 8  # the higher bits are the unit of time
+    return header
+
+
 def _digest(header: Nifti1Header, voxels: NDArray[Any]) -> str:
     # Rounded, because the affine of a qform is computed, and its last bits may differ between machines.
     geometry = np.append(header.get_best_affine().round(4) + 0.0, voxels.shape[:3])
@@ -121,19 +163,33 @@ def _digest(header: Nifti1Header, voxels: NDArray[Any]) -> str:
 
 def _parse_header(path: str, start: bytes) -> Nifti1Header:
     if not start:
-        raise InputError(f"{path} is empty. {_COPY_AGAIN}")
+        raise InputError(f"{path} is empty. {COPY_AGAIN}")
     if start.startswith(_GZIP):
         start = gzip.GzipFile(fileobj=io.BytesIO(start)).read(Nifti2Header.sizeof_hdr)
     for kind, magic in ((Nifti1Header, start[344:347] == b"n+1"), (Nifti2Header, start[4:7] == b"n+2")):
         if magic and len(start) >= kind.sizeof_hdr:
             header = kind(start[: kind.sizeof_hdr], check=False)  # type: ignore[no-untyped-call]
-            header.check_fix(logger=_QUIET)
+            _repair(header)
             return header
-    raise InputError(f"{path} is not a NIfTI file, or is truncated. {_COPY_AGAIN} DICOM needs converting (dcm2niix).")
+    raise InputError(f"{path} is not a NIfTI file, or is truncated. {COPY_AGAIN} DICOM needs converting (dcm2niix).")
 
 
-def _checked_shape(path: str, header: Nifti1Header) -> tuple[int, int, int, int]:
-    shape = header.get_data_shape()
+def _repair(header: Nifti1Header) -> None:
+    """Mend what has only one possible meaning. A voxel size that nothing states stays 0, for `Grid.of` to refuse."""
+    with np.errstate(all="ignore"):
+        sizes = np.nan_to_num(np.abs(header["pixdim"][1:4]), posinf=0)
+        header.check_fix(logger=_QUIET)  # type: ignore[no-untyped-call]
+        sform = header.get_sform()  # type: ignore[no-untyped-call]
+        if header["qform_code"] and not spans_space(sform):
+            header["sform_code"] = 0
+        if not sizes.all():
+            header["pixdim"][1:4] = np.linalg.norm(sform[:3, :3], axis=0) if header["sform_code"] else sizes
+    if not np.isfinite(header["scl_inter"]):
+        header["scl_inter"] = 0
+
+
+def checked_shape(path: str, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """A header's shape as (I, J, K, volumes), if it is within the limits."""
     described = "×".join(map(str, shape))
     if len(shape) < 3 or min(shape[:3]) < 2 or min(shape) < 1 or sum(size > 1 for size in shape[3:]) > 1:
         raise InputError(f"{path} has the shape {described}, which is not a 3D volume. Supply the whole scan.")
@@ -148,8 +204,6 @@ def _checked_shape(path: str, header: Nifti1Header) -> tuple[int, int, int, int]
             f"{path} has the shape {described}: {volumes} volumes, and the limit is {MAX_VOLUMES}. "
             "Store one sequence in each file, or the sequences along the last axis."
         )
-    if header.get_data_dtype().kind not in "iuf":
-        raise InputError(f"{path} holds colour or complex voxels. Export it as real numbers.")
     return shape[0], shape[1], shape[2], volumes
 
 
@@ -171,5 +225,5 @@ def _unpack(path: str, size: int) -> bytes | bytearray:
     if len(content) < size:
         raise EOFError
     if len(content) > room:
-        raise InputError(f"{path} is too large: it holds far more than its header's {size:,} bytes. {_COPY_AGAIN}")
+        raise InputError(f"{path} is too large: it holds far more than its header's {size:,} bytes. {COPY_AGAIN}")
     return content

@@ -1,7 +1,8 @@
 """Read one case: its scans in RAS order, cropped to the brain, and on request its labels."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,16 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data import anatomy, images, nifti, storage
+from omtseg.data import anatomy, images, nifti, placing, storage
 from omtseg.data.files import MODALITIES, CaseFiles
-from omtseg.data.frame import Box, Frame, Grid, copy_volume, occupied_box
+from omtseg.data.frame import Box, Frame, Grid
 from omtseg.data.labels import count_regions, to_depth
 from omtseg.data.masks import label_values, stated_scheme
+from omtseg.data.resolution import WORKING_MM, block_labels
+from omtseg.data.sequence import Cut, cut, in_range
 from omtseg.errors import InputError
 
 __all__ = ["MODALITIES", "Case", "add_labels", "read_case"]
 
-MARGIN_VOXELS = 2
+_CLEAR_UPTAKE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,34 +30,34 @@ class Case:
     modalities: tuple[str, ...]
     image: NDArray[np.float32]  # (C, I, J, K) raw intensities, zero outside the brain
     brain: NDArray[np.bool_]  # (I, J, K): where any sequence differs from its background
-    spacing_mm: tuple[float, float, float]
+    spacing_mm: tuple[float, float, float]  # of these arrays; the files' is `frame.grid.spacing_mm`
     frame: Frame
     depth: NDArray[np.uint8] | None = None
     region_voxels: tuple[int, int, int] | None = None  # WT, TC and ET over the whole label, cropped or not
     scheme: str | None = None
     review_reasons: tuple[str, ...] = ()  # what the checks of the scans found doubtful
+    region_ml: tuple[float, ...] | None = None  # as `region_voxels`, but measured in the label file itself
+    label_review_reasons: tuple[str, ...] = ()  # kept apart, so that a label never shapes a prediction's row
+    fine_fingerprint: str | None = None  # where `image` is averaged, and so no longer gives the scan's fingerprint
 
 
-@dataclass(frozen=True, eq=False)
-class _Scan:
-    """One sequence, apart from its voxels. `box` is its own foreground with the margin."""
+def read_case(
+    files: CaseFiles,
+    modalities: Sequence[str] = MODALITIES,
+    *,
+    with_labels: bool = False,
+    working_mm: float = WORKING_MM,
+) -> Case:
+    """Raises InputError for every fault that this case shows. The label file is opened only `with_labels`.
 
-    path: str
-    grid: Grid
-    box: Box
-    background: Any
-    slope: float
-    intercept: float
-
-
-def read_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES, *, with_labels: bool = False) -> Case:
-    """Raises InputError for every fault that this case shows. The label file is opened only `with_labels`."""
+    Scans much finer than `working_mm` are averaged down to about that size. With 0 they never are.
+    """
     with _naming(files):
-        case = _assemble(files, modalities)
+        case = _assemble(files, modalities, working_mm)
         _check_distinct(case, files)
-        if not files.trust:
-            paths = {modality: files.scans[modality] for modality in modalities}
-            anatomy.check_scans(case.image, case.brain, case.spacing_mm, paths)
+        paths = {modality: files.scans[modality] for modality in modalities}
+        reasons = anatomy.check_scans(case.image, case.brain, case.spacing_mm, paths, trust=files.trust)
+        case = replace(case, review_reasons=reasons)
     return add_labels(case, files) if with_labels else case
 
 
@@ -76,15 +79,18 @@ def _naming(files: CaseFiles) -> Iterator[None]:
         ) from None
 
 
-def _read_scans(files: CaseFiles, modalities: Sequence[str]) -> Iterator[tuple[_Scan, NDArray[Any]]]:
+def _read_scans(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Iterator[tuple[Cut, NDArray[Any]]]:
     """One at a time: each file's memory is then reused for the next, which is quicker than asking for more."""
     if missing := [modality for modality in modalities if modality not in files.scans]:
         raise InputError(f"there is no {' or '.join(missing)} scan beside {files.scan_paths[0]}. Add the missing file.")
+    first = min(modalities, key=MODALITIES.index)
     if files.channels:
         file = _read_file(files, files.scan_paths[0], len(files.channels))
-        yield from (_cut(file, files.channels.index(modality)) for modality in modalities)
+        for modality in modalities:
+            yield cut(file, files.channels.index(modality), working_mm, identify=modality == first)
     else:
-        yield from (_cut(_read_file(files, files.scans[modality], 1), 0) for modality in modalities)
+        for modality in modalities:
+            yield cut(_read_file(files, files.scans[modality], 1), 0, working_mm, identify=modality == first)
 
 
 def _read_file(files: CaseFiles, path: str, volumes: int) -> nifti.Nifti:
@@ -101,79 +107,57 @@ def _read_file(files: CaseFiles, path: str, volumes: int) -> nifti.Nifti:
     return file
 
 
-def _cut(file: nifti.Nifti, volume: int) -> tuple[_Scan, NDArray[Any]]:
-    """A sequence, and the stored values in its box in RAS order."""
-    grid = Grid.of(file)
-    stored = grid.to_ras(file.stored[..., volume])
-    # The commonest corner value: zero as published, and some other constant after normalisation.
-    corners, counts = np.unique(stored[np.ix_([0, -1], [0, -1], [0, -1])], return_counts=True)
-    background = corners[counts.argmax()]
-    box = occupied_box(stored, background)
-    if box is None:
-        raise InputError(f"{file.path} is blank: every voxel of a sequence has one value. Export the scan again.")
-    box = tuple(
-        slice(max(span.start - MARGIN_VOXELS, 0), min(span.stop + MARGIN_VOXELS, size))
-        for span, size in zip(box, grid.shape, strict=True)
-    )
-    inside = np.empty(stored[box].shape, stored.dtype.newbyteorder("="))
-    copy_volume(stored[box], inside)
-    if inside.dtype.kind == "f" and not np.isfinite(inside).all():
-        raise InputError(
-            f"{file.path} holds {np.count_nonzero(~np.isfinite(inside)):,} NaN or infinite voxels. "
-            "Export it again, or set them to the background value."
-        )
-    return _Scan(file.path, grid, box, background, file.slope, file.intercept), inside
-
-
-def _assemble(files: CaseFiles, modalities: Sequence[str]) -> Case:
-    scans: list[_Scan] = []
-    for scan, stored in _read_scans(files, modalities):
+def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Case:
+    scans: list[Cut] = []
+    for scan, stored in _read_scans(files, modalities, working_mm):
         if not scans:
-            grid, box = scan.grid, scan.box
+            frame, box = scan.frame, scan.frame.box
             image, brain = np.zeros((len(modalities), *stored.shape), np.float32), np.zeros(stored.shape, bool)
-        elif not grid.matches(scan.grid):
+        elif not frame.grid.matches(scan.frame.grid) or frame.steps != scan.frame.steps:
             raise _different_grids(files, modalities)
         growth = [
-            (max(old.start - new.start, 0), max(new.stop - old.stop, 0)) for old, new in zip(box, scan.box, strict=True)
+            (max(old.start - new.start, 0), max(new.stop - old.stop, 0))
+            for old, new in zip(box, scan.frame.box, strict=True)
         ]
         if np.any(growth):
             image, brain = np.pad(image, [(0, 0), *growth]), np.pad(brain, growth)
             box = tuple(slice(old.start - low, old.stop + high) for old, (low, high) in zip(box, growth, strict=True))
-        within = _relative(scan.box, box)
+        within = _relative(scan.frame.box, box)
         brain[within] |= stored != scan.background
-        with _in_range(scan.path):
+        with in_range(scan.frame.grid.path):
             image[len(scans)][within] = stored
         scans.append(scan)
         del stored
     for channel, scan in zip(image, scans, strict=True):
         if (scan.background, scan.slope, scan.intercept) != (0, 1, 0):
-            with _in_range(scan.path):
+            with in_range(scan.frame.grid.path):
                 values = np.full_like(channel, scan.background)
-                values[_relative(scan.box, box)] = channel[_relative(scan.box, box)]
+                within = _relative(scan.frame.box, box)
+                values[within] = channel[within]
                 channel[...] = np.where(brain, values * scan.slope + scan.intercept, 0)
-    return Case(files.name, tuple(modalities), image, brain, grid.spacing_mm, Frame(grid, box), scheme=files.scheme)
-
-
-@contextmanager
-def _in_range(path: str) -> Iterator[None]:
-    try:
-        with np.errstate(over="raise"):
-            yield
-    except FloatingPointError:
-        raise InputError(f"{path} holds intensities beyond 1e38. Export the scan again.") from None
+    return Case(
+        name=files.name,
+        modalities=tuple(modalities),
+        image=image,
+        brain=brain,
+        spacing_mm=frame.spacing_mm,
+        frame=replace(frame, box=box),
+        scheme=files.scheme,
+        fine_fingerprint=next((scan.fingerprint for scan in scans if scan.fingerprint), None),
+    )
 
 
 def _different_grids(files: CaseFiles, modalities: Sequence[str]) -> InputError:
     scans, skull = [], False
-    for scan, stored in _read_scans(files, modalities):
-        scans.append(scan)
-        skull |= anatomy.has_skull(stored[None], stored != scan.background, scan.grid.spacing_mm)
-    grids = "; ".join(f"{scan.path} is {scan.grid}" for scan in scans)
+    for scan, stored in _read_scans(files, modalities, WORKING_MM):
+        scans.append(scan.frame.grid)
+        skull |= anatomy.has_skull(stored[None], stored != scan.background, scan.frame.spacing_mm)
+    grids = "; ".join(f"{grid.path} is {grid}" for grid in scans)
     if skull:
         return InputError(
             f"the skull is still on, and the sequences are on different grids: {grids}. {anatomy.SKULL_REMEDY}"
         )
-    offset_mm = max(scans[0].grid.offset_mm(scan.grid) for scan in scans)
+    offset_mm = max(scans[0].offset_mm(grid) for grid in scans)
     apart = f", up to {offset_mm:.1f} mm apart" if np.isfinite(offset_mm) else ""
     return InputError(
         f"the sequences are on different grids{apart}: {grids}. "
@@ -199,31 +183,66 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
             f"Add one named like {files.name}_seg.nii.gz, or leave the case out."
         )
     file = _read_file(files, files.label, 1)
-    grid = Grid.of(file)
-    if not grid.matches(case.frame.grid):
-        raise InputError(
-            f"the labels and the scans are on different grids: {file.path} is {grid}, and the scans are "
-            f"{case.frame.grid}. Resample the labels to the scans' grid (nearest neighbour)."
-        )
+    grid, frame = Grid.of(file), case.frame
+    if placing.lacks_affine(grid, beside=frame.grid):
+        grid = frame.grid  # the voxels are taken in the scans' order, which the checks by anatomy then test
+    start = placing.first_voxel(grid, frame.grid)
     box, values = label_values(file, grid)
-    if not files.trust:
-        anatomy.check_label_extent(values, case.brain, file.path)
-    scheme = stated_scheme(file, values, files.scheme)
+    start += [span.start - at.start for span, at in zip(box, frame.grid_box, strict=True)]
+
+    def cropped(boxed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        return placing.placed(boxed, start, tuple(span.stop - span.start for span in frame.grid_box))
+
+    image = dict(zip(case.modalities, case.image, strict=True))
+    with np.errstate(invalid="ignore"):  # `to_depth` refuses what does not fit
+        stored = cropped(values.round().astype(np.uint8))
+    stored = stored[*(slice(step // 2, None, step) for step in frame.steps)]
+    stored = placing.placed(stored, np.zeros(3, np.int64), frame.shape)
+    scheme = file.scheme or stated_scheme(file, values, files.scheme)
+    if scheme is None and _shows_brats2021(stored, image, case.brain):
+        scheme = "brats2021"
     tumour = to_depth(values, scheme, file.path)
+    depth, region_voxels = cropped(tumour), count_regions(tumour)
+    region_ml = np.multiply(region_voxels, math.prod(frame.grid.spacing_mm) / 1000)
+    if max(frame.steps) > 1:
+        outside = np.subtract(region_voxels, count_regions(depth)) // math.prod(frame.steps)
+        depth = block_labels(depth, frame.steps)
+        region_voxels = tuple((outside + count_regions(depth)).tolist())
+    reasons = anatomy.check_label(
+        stored,
+        depth,
+        image,
+        case.brain,
+        case.spacing_mm,
+        scheme=scheme,
+        tumour_voxels=region_voxels[0],
+        path=file.path,
+        trust=files.trust,
+    )
+    return replace(
+        case,
+        depth=depth,
+        region_voxels=region_voxels,
+        region_ml=tuple(region_ml.tolist()),
+        scheme=scheme,
+        label_review_reasons=reasons,
+    )
 
-    def cropped(boxed: NDArray[Any]) -> NDArray[np.uint8]:
-        whole = np.zeros(grid.shape, np.uint8)
-        whole[box] = boxed
-        return whole[case.frame.box].copy()
 
-    depth = cropped(tumour)
-    region_voxels = count_regions(tumour)
-    if scheme and not files.trust:
-        anatomy.check_label_place(depth, case.brain, region_voxels[0], file.path)
-        anatomy.check_nesting(tumour, case.spacing_mm, scheme, file.path)
-        image = dict(zip(case.modalities, case.image, strict=True))
-        anatomy.check_enhancement(cropped(values.round()), image, case.brain, case.spacing_mm, scheme, file.path)
-    return replace(case, depth=depth, region_voxels=region_voxels, scheme=scheme)
+def _shows_brats2021(stored: NDArray[np.uint8], image: Mapping[str, NDArray[Any]], brain: NDArray[np.bool_]) -> bool:
+    """Whether the labels are among 1, 2 and 4, and 4 clearly takes up contrast, as it does in no other scheme."""
+    enhancing, others = stored == 4, (stored == 1) | (stored == 2)
+    only_these = np.count_nonzero(stored) == np.count_nonzero(enhancing | others)
+    if not (only_these and enhancing.any() and (stored == 2).any() and {"t1", "t1ce"} <= image.keys()):
+        return False
+
+    def lead(volume: NDArray[Any]) -> float:
+        """Of label 4 over the others, in units of the brain's interquartile range."""
+        spread = np.ptp(np.percentile(volume[::2, ::2, ::2][brain[::2, ::2, ::2]], (25, 75)))
+        return float((np.median(volume[enhancing]) - np.median(volume[others])) / spread) if spread else 0.0
+
+    # Blood in a cavity is bright on T1CE too, but it was so before the contrast agent.
+    return lead(image["t1ce"]) > _CLEAR_UPTAKE + max(lead(image["t1"]), 0)
 
 
 def _relative(box: Box, outer: Box) -> Box:

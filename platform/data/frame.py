@@ -1,6 +1,8 @@
 """Where voxels are: a file's grid seen in RAS order, and the way from a cropped array back to that file's grid."""
 
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +13,8 @@ from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from omtseg.data import nifti
+from omtseg.data.labels import count_regions
+from omtseg.data.resolution import Steps, interpolated, refined_labels
 from omtseg.errors import InputError
 
 Box = tuple[slice, ...]
@@ -25,7 +29,7 @@ _STRIP_VOXELS = 80
 class Grid:
     """A file's voxel grid, with its axes permuted and flipped to run nearest to right, anterior and superior.
 
-    `shape` and `affine` (voxel to world, in mm) describe that RAS array. Nothing is ever resampled.
+    `shape` and `affine` (voxel to world, in mm) describe that RAS array.
     """
 
     path: str
@@ -117,35 +121,102 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """The place of a cropped RAS array: `box` within `grid`."""
+    """The place of a cropped RAS array: `box` within `grid`, counted in blocks of `steps` of the grid's voxels.
+
+    The steps are 1 unless the scan is finer than the model needs.
+    """
 
     grid: Grid
     box: Box
+    steps: Steps = (1, 1, 1)
+
+    @classmethod
+    def whole(cls, grid: Grid, steps: Steps) -> "Frame":
+        return cls(grid, (), steps).around(tuple(slice(0, size) for size in grid.shape))
+
+    def around(self, grid_box: Box) -> "Frame":
+        """The frame of the blocks that hold a box of the grid's voxels."""
+        spans = zip(grid_box, self.steps, strict=True)
+        return replace(self, box=tuple(slice(span.start // step, -(-span.stop // step)) for span, step in spans))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.box)
+
+    @property
+    def grid_box(self) -> Box:
+        """The box in the grid's own voxels."""
+        spans = zip(self.box, self.steps, self.grid.shape, strict=True)
+        return tuple(slice(span.start * step, min(span.stop * step, size)) for span, step, size in spans)
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        right, anterior, superior = np.multiply(self.grid.spacing_mm, self.steps).round(5).tolist()
+        return right, anterior, superior
 
     @property
     def affine(self) -> NDArray[np.float64]:
         """The cropped array's voxel-to-world matrix, in mm."""
-        affine = self.grid.affine.copy()
-        affine[:, 3] = affine @ [*(span.start for span in self.box), 1]
-        return affine
+        to_grid = np.diag([*self.steps, 1.0])
+        to_grid[:3, 3] = [span.start * step + (step - 1) / 2 for span, step in zip(self.box, self.steps, strict=True)]
+        return self.grid.affine @ to_grid
+
+    def region_ml(self, depth: NDArray[np.uint8]) -> tuple[float, float, float]:
+        """The volumes of WT, TC and ET in the mask that `encode` writes."""
+        voxel_ml = math.prod(self.grid.spacing_mm) / 1000
+        whole, core, enhancing = count_regions(self._on_grid(depth)[1])
+        return whole * voxel_ml, core * voxel_ml, enhancing * voxel_ml
 
     def encode(self, cropped: NDArray[Any], note: dict[str, Any] | None = None) -> bytes:
-        """A .nii.gz on the input's own grid, with its header, and zero outside the box.
+        """A .nii.gz on the input's own grid, with its geometry, and zero outside the box.
 
         `cropped` is a mask (I, J, K), written as uint8, or floats (I, J, K) or (C, I, J, K), written as float32 with
-        the channels last. `note` is stored as JSON in a comment extension, beside a digest of the voxels.
+        the channels last. A mask's `note` is stored as JSON in a comment extension, beside a digest of the voxels.
         """
-        dtype = np.float32 if cropped.dtype.kind == "f" else np.uint8
-        stored = np.zeros(self.grid.header.get_data_shape()[:3] + cropped.shape[:-3], dtype, order="F")
-        window = self.grid.to_ras(stored)[self.box]
-        if window.shape[:3] != cropped.shape[-3:]:
-            raise ValueError(f"An array of {cropped.shape} does not fill a frame of {window.shape[:3]}.")
-        if cropped.ndim == 3:
-            copy_volume(cropped, window)
+        if cropped.shape[-3:] != self.shape:
+            raise ValueError(f"An array of {cropped.shape} does not fill a frame of {self.shape}.")
+        shape = self.grid.stored_shape + cropped.shape[:-3]
+        is_mask = cropped.dtype.kind != "f"
+        if not is_mask and max(self.steps) > 1:
+            planes = (plane for volume in cropped.reshape(-1, *self.shape) for plane in self._planes(volume))
+            return nifti.encode_planes(planes, shape, self.grid.header)
+        box, values = self._on_grid(cropped) if is_mask else (self.box, cropped)
+        stored = np.zeros(shape, np.uint8 if is_mask else np.float32, order="F")
+        window = self.grid.to_ras(stored)[box]
+        if values.ndim == 3:
+            copy_volume(values, window)
         else:
-            for channel, volume in enumerate(cropped):
+            for channel, volume in enumerate(values):
                 copy_volume(volume, window[..., channel])
         return nifti.encode(stored, self.grid.header, note)
+
+    def _on_grid(self, mask: NDArray[Any]) -> tuple[Box, NDArray[np.uint8]]:
+        """A box of the grid that holds all that is labelled, and the mask in it."""
+        if max(self.steps) == 1:
+            return self.box, mask
+        occupied = occupied_box(mask, 0) or (slice(0, 1),) * 3
+        near = tuple(
+            slice(max(span.start - 1, 0), min(span.stop + 1, size))
+            for span, size in zip(occupied, self.shape, strict=True)
+        )
+        blocks = (slice(at.start + span.start, at.start + span.stop) for at, span in zip(self.box, near, strict=True))
+        box = replace(self, box=tuple(blocks)).grid_box
+        voxels = refined_labels(mask[near].astype(np.uint8), self.steps)
+        return box, voxels[*(slice(span.stop - span.start) for span in box)]
+
+    def _planes(self, volume: NDArray[Any]) -> Iterator[NDArray[np.float32]]:
+        """The file's planes in turn, interpolated from the blocks. Whole, they could take gigabytes."""
+        blocks = np.zeros(Frame.whole(self.grid, self.steps).shape, np.float32)
+        blocks[self.box] = volume
+        axes, directions = self.grid.orientation.astype(int).T
+        blocks = np.asfortranarray(blocks.transpose(axes)).T
+        rows, columns, slices = (
+            ((np.arange(self.grid.shape[axis]) + 0.5) / self.steps[axis] - 0.5)[::direction]
+            for axis, direction in zip(axes, directions, strict=True)
+        )
+        for position in slices:
+            plane = interpolated(blocks, position[None], axis=0)[0]
+            yield interpolated(interpolated(plane, rows, axis=1), columns, axis=0).T
 
 
 def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:

@@ -19,6 +19,7 @@ SCHEMES: dict[str, dict[int, int]] = {
     "brats2023": {0: 0, 1: 2, 2: 1, 3: 3},
     "brats2024": {0: 0, 1: 2, 2: 1, 3: 3, 4: 0},  # 4 is the resection cavity
     "brats2024-ped": {0: 0, 1: 3, 2: 2, 3: 2, 4: 1},  # 3 is a cyst
+    "lumiere": {0: 0, 1: 3, 2: 2, 3: 1},
     "msd": {0: 0, 1: 1, 2: 2, 3: 3},
 }
 
@@ -37,7 +38,7 @@ def to_depth(values: NDArray[Any], scheme: str | None, source: str = "The label 
     labelled = values != 0
     found = values[labelled]
     whole = np.rint(found) if found.dtype.kind == "f" else found
-    if found.dtype.kind == "f" and not (np.isfinite(found).all() and (np.abs(found - whole) < 0.01).all()):
+    if found.dtype.kind == "f" and not _stands_for_whole_numbers(found):
         raise InputError(
             f"{source} holds fractions or NaNs, so it is not a label map. "
             "If it was resampled, resample the original again with nearest-neighbour interpolation."
@@ -59,6 +60,16 @@ def to_depth(values: NDArray[Any], scheme: str | None, source: str = "The label 
     depth = np.zeros(values.shape, np.uint8)
     depth[labelled] = np.array([table.get(value, 0) for value in range(5)], np.uint8)[whole.astype(np.uint8)]
     return depth
+
+
+def _stands_for_whole_numbers(values: NDArray[Any]) -> bool:
+    """A file's scale factor can turn 1 into 0.988, but in every voxel alike. Interpolation makes many such values."""
+    distinct = np.unique(values)
+    if not np.isfinite(distinct).all():
+        return False
+    errors = np.abs(distinct - np.rint(distinct))
+    one_each = len(np.unique(np.rint(distinct))) == len(distinct)
+    return bool((errors < (0.1 if one_each else 0.01)).all())
 
 
 def from_depth(depth: NDArray[Any], scheme: str) -> NDArray[np.uint8]:

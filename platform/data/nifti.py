@@ -120,6 +120,8 @@ def encode(voxels: NDArray[Any], like: Nifti1Header, note: dict[str, Any] | None
     if note is not None:
         content = json.dumps({"omtseg": note, "digest": _digest(header, stored)})
         header.extensions.append(Nifti1Extension("comment", content.encode()))
+        if "labels" in note and "row" in note:  # ITK drops extensions, and keeps this field
+            header["descrip"] = f"omtseg labels={note['labels']} trained_on={int(bool(note['row'].get('trained_on')))}"
     file = io.BytesIO()
     header.write_to(file)
     file.seek(header.get_data_offset())

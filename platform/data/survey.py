@@ -1,15 +1,14 @@
 """What `omtseg check` learns about each case, and which cases are the same scan."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from pydantic import BaseModel
 
+from omtseg.data import fingerprints
 from omtseg.data.case import Case, add_labels, read_case
 from omtseg.data.files import MODALITIES, CaseFiles
-from omtseg.data.frame import occupied_box
 from omtseg.data.labels import REGIONS
 from omtseg.errors import InputError
 
@@ -26,6 +25,7 @@ class CaseSummary(BaseModel):
     region_ml: dict[str, float] | None = None  # by WT, TC and ET
     fingerprint: str | None = None
     problems: list[str] = []
+    review_reasons: list[str] = []  # what looks wrong in the scans or the label, though not clearly enough to refuse
 
 
 def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES) -> CaseSummary:
@@ -34,15 +34,13 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES) -> Cas
     try:
         case = read_case(files, modalities)
         voxel_ml = float(np.prod(case.spacing_mm)) / 1000
-        summary.shape, summary.spacing_mm = case.frame.grid.shape, case.spacing_mm
+        summary.shape, summary.spacing_mm = case.frame.grid.shape, case.frame.grid.spacing_mm
         summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml
         summary.fingerprint = fingerprint(case)
         if summary.labelled:
             case = add_labels(case, files)
             summary.scheme = case.scheme
-            summary.region_ml = {
-                region: voxels * voxel_ml for region, voxels in zip(REGIONS, case.region_voxels or (), strict=True)
-            }
+            summary.region_ml = dict(zip(REGIONS, case.region_ml or (), strict=True))
     except InputError as error:
         summary.problems.append(str(error))
     return summary
@@ -55,11 +53,7 @@ def fingerprint(case: Case) -> str:
     rescaled intensities, and leaving out other sequences. It does not survive resampling or clipping.
     """
     scan = case.image[case.modalities.index(min(case.modalities, key=MODALITIES.index))]
-    scan = scan[occupied_box(scan, 0) or ...]
-    one, other = scan[::2, ::2, 1:], scan[::2, ::2, :-1]
-    both = (one != 0) & (other != 0)
-    pattern = np.packbits([both, both & (one > other), both & (one < other)])
-    return hashlib.sha256(repr(scan.shape).encode() + pattern.tobytes()).hexdigest()[:32]
+    return case.fine_fingerprint or fingerprints.of_scan(scan)
 
 
 def find_duplicates(summaries: Iterable[CaseSummary]) -> list[list[str]]:

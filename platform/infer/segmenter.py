@@ -16,7 +16,7 @@ from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.infer.result import Segmentation, finish
 from omtseg.infer.voting import vote
-from omtseg.infer.work import Work
+from omtseg.infer.work import Work, working_mm
 from omtseg.models.assembly import Network, loaded, pick_device
 from omtseg.models.orientations import voting_orientations
 from omtseg.models.saved import Description, Member, read_description, read_members
@@ -101,7 +101,8 @@ class Segmenter:
     def _read(self, case: str | os.PathLike[str] | Case, channels: Sequence[str] | None = None) -> Case:
         modalities = self.settings.data.modalities
         if not isinstance(case, Case):
-            return read_case(find_one_case(os.fspath(case), modalities, channels=channels), modalities)
+            files = find_one_case(os.fspath(case), modalities, channels=channels)
+            return read_case(files, modalities, working_mm=working_mm(self.settings))
         if case.modalities != modalities:
             raise InputError(f"{case.name} was read as {case.modalities}, and the model needs {modalities}.")
         return case

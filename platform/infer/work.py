@@ -11,6 +11,7 @@ from torch import Tensor
 
 from omtseg.config.settings import Settings
 from omtseg.data.case import Case
+from omtseg.data.resolution import WORKING_MM
 from omtseg.data.samples import packed, rotation_by
 from omtseg.data.scan import Scan
 from omtseg.data.views import Placement, build_view
@@ -19,6 +20,14 @@ from omtseg.models.assembly import one_thread
 # The axes about which further maps are turned, so that the cube's stretched corners fall somewhere new.
 _TURN_AXES = [(1, 1, 1), (-1, 1, -1), (1, -1, -1), (-1, -1, 1), (-1, -1, -1), (1, -1, 1), (-1, 1, 1)]
 MAX_TURN_DEGREES = 45.0
+_CUBE_SIZE_FOR_WORKING_MM = 128
+
+
+def working_mm(settings: Settings) -> float:
+    """The voxel size at which to read scans for this model: 1 mm, unless its cube or its patches can use more."""
+    if build_view(settings).magnifies:
+        return WORKING_MM * min(_CUBE_SIZE_FOR_WORKING_MM / settings.omt.size, 1)
+    return min(settings.view.spacing_mm or WORKING_MM, WORKING_MM)
 
 
 @dataclass(eq=False)

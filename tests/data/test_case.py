@@ -58,6 +58,13 @@ def test_a_wrong_declaration_is_refused(tmp_path, real, declared):
         read_only(tmp_path, labels=declared)
 
 
+def test_the_values_1_2_and_4_need_no_declaration_when_4_enhances(tmp_path):
+    write_case(tmp_path, "patient")
+    case = read_only(tmp_path)
+    assert case.scheme == "brats2021"
+    assert_is_phantom(case)
+
+
 def test_a_cavity_is_no_tumour_and_a_cyst_is_core(tmp_path):
     path = save(tmp_path / "mask.nii", np.arange(8, dtype=np.uint8).reshape(2, 2, 2) % 5)
     assert read_mask(path, "brats2024").depth.ravel()[:5].tolist() == [0, 2, 1, 3, 0]
@@ -73,7 +80,9 @@ def with_voxel(volume, value):
 @pytest.mark.parametrize(
     "name, seg, message",
     [
-        ("patient", labels(), "nothing names its label scheme.*--labels"),
+        ("patient", labels("brats2023"), "nothing names its label scheme.*--labels"),
+        ("patient", np.array([0, 2, 4, 1], np.uint8)[phantom().depth], "nothing names its label scheme"),  # a cavity
+        ("patient", np.array([0, 4, 2, 1], np.uint8)[phantom().depth], "nothing names its label scheme"),  # a child
         ("BraTS2021_00001", with_voxel(labels(), 7), "1 voxels labelled 7"),
         ("BraTS2021_00001", with_voxel(labels(), 0.5), "nearest-neighbour"),
         ("BraTS2021_00001", with_voxel(labels(), np.nan), "NaN"),
@@ -196,7 +205,6 @@ def with_skull(volume):
         (dict(zip(MODALITIES, map(with_skull, phantom().image), strict=True)), "skull stripping", True),
         ({"t1ce": T1}, r"given twice.*_t1.nii.gz.*_t1ce.nii.gz", False),
         ({"t2": with_voxel(T2, np.nan)}, "_t2.nii.gz holds 1 NaN", False),
-        ({"t2": np.where(T2 > 0, T2, np.nan)}, "_t2.nii.gz holds .* NaN", False),
         ({"t2": T2.astype(float) * 1e300}, "_t2.nii.gz holds intensities beyond", False),
         ({"t2": 0 * T2}, "_t2.nii.gz is blank", False),
         ({"t2": T2[:, :, 10]}, "_t2.nii.gz.*not a 3D volume", False),

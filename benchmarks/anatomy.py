@@ -1,13 +1,17 @@
-"""False alarms and catch rates of the anatomy checks: `python -m benchmarks.anatomy DATA...`.
+"""False alarms, catch rates and CPU time of the checks by anatomy: `python -m benchmarks.anatomy DATA...`.
 
-Every labelled case is checked as it is, and then with its sequences or its labels permuted.
+Every labelled case is checked as it is, and then once with each fault. The sequence, the axis and the wrong order
+change from case to case. A fault counts as caught only when a reason names its cause.
 """
 
 import argparse
 import itertools
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 
 from omtseg.data import anatomy
 from omtseg.data.case import MODALITIES, read_case
@@ -15,59 +19,148 @@ from omtseg.data.discovery import find_cases
 from omtseg.data.labels import from_depth
 from omtseg.errors import InputError
 
-SWAPS = {("flair", "t1ce", "t1", "t2"): "T1 and T1CE swapped", ("t2", "t1", "t1ce", "flair"): "FLAIR and T2 swapped"}
-NNUNET_ORDERS = [("t1", "t1ce", "t2", "flair"), ("t2", "flair", "t1", "t1ce")]
+ORDERS = list(itertools.permutations(range(4)))[1:]
+SUBSETS = [subset for count in range(1, 4) for subset in itertools.combinations(range(4), count)]
+PAIRS = list(itertools.permutations(range(4), 2))
+MISNAMED = ("swapped", "misnamed")
 LABEL_SWAPS = {
-    (2, 1, 3): "oedema and necrosis swapped",
-    (1, 3, 2): "necrosis and ET swapped",
-    (3, 2, 1): "oedema and ET swapped",
+    "oedema and necrosis swapped": (2, 1, 3),
+    "necrosis and ET swapped": (1, 3, 2),
+    "oedema and ET swapped": (3, 2, 1),
+    "all three labels rotated": (2, 3, 1),
 }
 
 
-def scans_refused(case, names, order):
-    """Whether the sequences `order` are refused under `names`."""
-    image = case.image[[MODALITIES.index(modality) for modality in order]]
-    try:
-        anatomy.check_scans(image, case.brain, case.spacing_mm, dict.fromkeys(names, case.name))
-    except InputError:
-        return True
-    return False
+@dataclass(frozen=True)
+class Outcome:
+    refused: bool
+    reasons: str
 
 
-def labels_refused(case, order):
-    depth = np.array([0, *order], np.uint8)[case.depth]
+def outcome(check, *arguments, **options):
     try:
-        anatomy.check_nesting(depth, case.spacing_mm, case.scheme, case.name)
-        image = dict(zip(MODALITIES, case.image, strict=True))
-        anatomy.check_enhancement(
-            from_depth(depth, case.scheme), image, case.brain, case.spacing_mm, case.scheme, case.name
-        )
-    except InputError:
-        return True
-    return False
+        return Outcome(False, "; ".join(check(*arguments, **options)))
+    except InputError as error:
+        return Outcome(True, str(error))
+
+
+def of_scans(image, spacing_mm, names=MODALITIES):
+    brain = (image != 0).any(axis=0)
+    return outcome(anatomy.check_scans, image, brain, spacing_mm, dict.fromkeys(names, "scan"))
+
+
+def of_label(case, depth, names=MODALITIES):
+    """`depth` lies on the file's whole grid."""
+    cropped = depth[case.frame.box]
+    image = {name: case.image[MODALITIES.index(name)] for name in names}
+    arguments = from_depth(cropped, case.scheme), cropped, image, case.brain, case.spacing_mm
+    return outcome(anatomy.check_label, *arguments, scheme=case.scheme, tumour_voxels=depth.astype(bool).sum(), path="")
+
+
+def whole_label(case):
+    depth = np.zeros(case.frame.grid.shape, np.uint8)
+    depth[case.frame.box] = case.depth
+    return depth
+
+
+def scan_faults(case, other, turn):
+    """Each fault's title, the phrases that name its cause, and its outcome. `turn` chooses among the variations."""
+    channel, axis = turn % 4, turn % 3
+    name, scan, spacing_mm = MODALITIES[channel], case.image[channel], np.array(case.spacing_mm)
+
+    def replaced(volume, at=channel):
+        image = case.image.copy()
+        # Half of the cases are stripped with one mask after the fault, which hides it from the outline.
+        image[at] = volume * case.brain if turn // 4 % 2 else volume
+        return of_scans(image, case.spacing_mm)
+
+    misaligned = (f"{name} does not align",)
+    for mm in (4, 6, 20):
+        shift = np.eye(3)[axis] * mm * (-1) ** (turn // 3) / spacing_mm
+        yield f"one sequence shifted by {mm} mm", misaligned, replaced(ndimage.shift(scan, shift, order=0))
+    for degrees in (5, 15):
+        turned = ndimage.rotate(scan, degrees, (axis, (axis + 1) % 3), reshape=False, order=1)
+        yield f"one sequence rotated by {degrees}°", misaligned, replaced(turned)
+    yield "one sequence mirrored", misaligned, replaced(np.flip(scan, axis))
+    if other is not None:
+        whole = np.zeros(other.frame.grid.shape, np.float32)
+        whole[other.frame.box] = other.image[channel]
+        yield "one sequence from another patient", misaligned, replaced(whole[case.frame.box])
+
+    along = np.ix_(*(np.linspace(0, 1, size, dtype=np.float32) for size in scan.shape))[axis]
+    yield (
+        "one sequence lacks a quarter of the brain's length",
+        (f"{name} covers only",),
+        replaced(scan * (along > 0.25)),
+    )
+    yield "all lack a third of it", ("cut off",), of_scans(case.image * (along < 0.67), case.spacing_mm)
+
+    source, target = PAIRS[turn % len(PAIRS)]
+    copy = ndimage.shift(case.image[source], 0.2 / spacing_mm, order=1) * case.brain
+    yield "a resampled copy as another sequence", ("nearly the same",), replaced(1.3 * copy, target)
+    for order in (ORDERS[turn % 23], ORDERS[(turn + 11) % 23]):
+        yield "four sequences in a wrong order", MISNAMED, of_scans(case.image[list(order)], case.spacing_mm)
+    yield "T1 and T1CE swapped", MISNAMED, of_scans(case.image[[0, 2, 1, 3]], case.spacing_mm)
+    subset = SUBSETS[4 + turn % 10]
+    names = [MODALITIES[index] for index in subset]
+    yield "two or three in a wrong order", MISNAMED, of_scans(case.image[np.roll(subset, 1)], case.spacing_mm, names)
+
+    field = np.exp(1.2 * (along - 0.5))
+    yield "a threefold bias field in all sequences", ("bias field",), of_scans(case.image * field, case.spacing_mm)
+    yield "a threefold bias field in one", ("bias field",), replaced(scan * field)
+    for title, factors in (("halved", 0.5), ("doubled", 2), ("halved on one axis", 1 - np.eye(3)[axis] / 2)):
+        yield f"the voxel size {title}", ("voxel size",), of_scans(case.image, tuple(spacing_mm * factors))
+
+
+def label_faults(case, other):
+    depth, misfit = whole_label(case), ("does not fit",)
+    for axis, direction in enumerate(("left to right", "front to back", "top to bottom")):
+        yield f"the label mirrored {direction}", misfit, of_label(case, np.flip(depth, axis))
+    if other is not None:
+        yield "another patient's label", misfit, of_label(case, whole_label(other))
+    for title, order in LABEL_SWAPS.items():
+        yield title, ("contradicts",), of_label(case, np.array([0, *order], np.uint8)[depth])
+
+
+def clean(case):
+    for subset in SUBSETS:
+        names = [MODALITIES[index] for index in subset]
+        yield "clean: subsets of the sequences", ("",), of_scans(case.image[list(subset)], case.spacing_mm, names)
+        yield "clean: labels with those subsets", ("",), of_label(case, whole_label(case), names)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+")
-    refused = defaultdict(list)
-    for files in (files for data in parser.parse_args().data for files in find_cases(data, trust=True).cases):
+    parser.add_argument("--clean-only", action="store_true", help="only check the cases as they are")
+    arguments = parser.parse_args()
+    counts, seconds, previous = defaultdict(Counter), [], None
+    for turn, files in enumerate(files for data in arguments.data for files in find_cases(data, trust=True).cases):
         case = read_case(files, with_labels=True)
-        for count in range(1, 5):
-            for subset in itertools.combinations(MODALITIES, count):
-                title = "false alarms: " + ("scans" if count == 4 else "subsets of the sequences")
-                refused[title].append(scans_refused(case, subset, subset))
-        refused["false alarms: labels"].append(labels_refused(case, (1, 2, 3)))
-        for order, title in SWAPS.items():
-            refused[title].append(scans_refused(case, MODALITIES, order))
-        for order in NNUNET_ORDERS:
-            refused["Decathlon and Dataset137 orders confused"].append(scans_refused(case, MODALITIES, order))
-        for order, title in LABEL_SWAPS.items():
-            refused[title].append(labels_refused(case, order))
-        for order in ((2, 3, 1), (3, 1, 2)):
-            refused["all three labels rotated"].append(labels_refused(case, order))
-    for title, outcomes in refused.items():
-        print(f"{title:45} {sum(outcomes):4} of {len(outcomes):4} refused")
+        depth, start = whole_label(case), time.process_time()
+        scans = outcome(anatomy.check_scans, case.image, case.brain, case.spacing_mm, files.scans)
+        middle, label = time.process_time(), of_label(case, depth)
+        seconds.append((middle - start, time.process_time() - middle))
+        if scans.reasons or label.reasons:
+            print(f"{case.name}: {scans.reasons} {label.reasons}")
+        results = [("clean: scans", ("",), scans), ("clean: labels", ("",), label)]
+        if not arguments.clean_only:
+            other = previous if previous and previous.frame.grid.shape == case.frame.grid.shape else None
+            results += [*clean(case), *scan_faults(case, other, turn), *label_faults(case, other)]
+        for title, phrases, result in results:
+            named = bool(result.reasons) and any(phrase in result.reasons for phrase in phrases)
+            counts[title].update(
+                tried=1,
+                refused=named and result.refused,
+                flagged=named and not result.refused,
+                silent=not result.reasons,
+            )
+        previous = case
+    print(f"\n{'':52}{'tried':>8}{'refused':>8}{'flagged':>8}{'silent':>8}")
+    for title, count in counts.items():
+        print(f"{title:52}" + "".join(f"{count[column]:8}" for column in ("tried", "refused", "flagged", "silent")))
+    for title, spent in zip(("scans", "label"), np.transpose(seconds), strict=True):
+        print(f"CPU seconds a case for the {title}: mean {spent.mean():.3f}, most {spent.max():.3f}")
 
 
 if __name__ == "__main__":

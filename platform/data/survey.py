@@ -37,9 +37,11 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES) -> Cas
         summary.shape, summary.spacing_mm = case.frame.grid.shape, case.frame.grid.spacing_mm
         summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml
         summary.fingerprint = fingerprint(case)
+        summary.review_reasons += case.review_reasons
         if summary.labelled:
             case = add_labels(case, files)
             summary.scheme = case.scheme
+            summary.review_reasons += case.label_review_reasons
             summary.region_ml = dict(zip(REGIONS, case.region_ml or (), strict=True))
     except InputError as error:
         summary.problems.append(str(error))

@@ -17,15 +17,13 @@ from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
+from omtseg.infer.review import review_map, review_networks, review_volume
 from omtseg.infer.work import Work
 from omtseg.models.assembly import one_thread
 from omtseg.models.fit import nested_depth
 from omtseg.models.saved import Description
 from omtseg.omt import CubeMap
 from omtseg.omt.quality import mask_dice
-
-REVIEW_DOUBT = 0.15  # chosen out of fold: docs/benchmarks.md
-REVIEW_FOLDED_SHARE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +40,7 @@ class Segmentation:
     @property
     def image(self) -> nibabel.Nifti1Image:
         """The mask with the input file's own grid, axis order and header."""
-        return nibabel.Nifti1Image.from_bytes(gzip.decompress(self._encoded({})))
+        return nibabel.Nifti1Image.from_bytes(gzip.decompress(self.encode({})))
 
     @property
     def mask(self) -> NDArray[np.uint8]:
@@ -53,9 +51,10 @@ class Segmentation:
         """Write the mask as .nii.gz with the input's header, and a note of what made it."""
         if not str(path).endswith(".nii.gz"):
             raise InputError(f"Masks are compressed NIfTI, so {path} must end in .nii.gz.")
-        storage.write_bytes(storage.absolute(str(path)), self._encoded(note))
+        storage.write_bytes(storage.absolute(str(path)), self.encode(note))
 
-    def _encoded(self, note: dict[str, Any]) -> bytes:
+    def encode(self, note: dict[str, Any]) -> bytes:
+        """The .nii.gz that `save` writes."""
         row = {key: value for key, value in self.row.items() if key != "case"}  # a renamed mask must not name a patient
         note = note | {"labels": row["labels"], "model": row["model"], "row": row}
         return self.case.frame.encode(from_depth(self.depth, row["labels"]), note)
@@ -84,28 +83,22 @@ def finish(work: Work, model: Description, labels: str | None = None) -> Segment
 
         first = work.cubes[0].placement
         quality: dict[str, Any] = {}
-        reasons = []
+        region_ml = case.frame.region_ml(depth)
+        reasons = [*case.review_reasons, *review_volume(region_ml[0], np.count_nonzero(case.brain) * voxel_ml)]
         if isinstance(first, CubeMap):
             quality = {"folds": first.folds(), "mass_error": round(first.mass_error(), 4)}
             quality["enlarged_ratio"] = round(first.enlarged_ratio(final > 0), 2) if depth.any() else None
-            coarse = first.diagnostics.get("level", 0) < first.diagnostics.get("target_level", 0)
-            if coarse or quality["folds"] > REVIEW_FOLDED_SHARE * first.size**3:
-                reasons.append("the map is poor")
+            reasons += review_map(first, quality["folds"])
         cube_image, cube_depth = work.shown, first.to_cube(final) if work.shown is not None else None
 
-    if not depth.any():
-        reasons.append("nothing detected")
-    if not all(tumour.any() for tumour in work.tumours):
-        reasons.append("Net0 found nothing")
-    if doubt > REVIEW_DOUBT:
-        reasons.append("the networks are unsure")
+    reasons += review_networks(net0_found_tumour=all(tumour.any() for tumour in work.tumours), doubt=doubt)
     row = {
         "case": case.name,
         "status": "ok" if depth.any() else "nothing detected",
         "review": bool(reasons),
         "review_reason": "; ".join(reasons),
         "doubt": round(doubt, 4),
-        **{f"{name.lower()}_ml": round(np.count_nonzero(depth > r) * voxel_ml, 3) for r, name in enumerate(REGIONS)},
+        **{f"{name.lower()}_ml": round(ml, 3) for name, ml in zip(REGIONS, region_ml, strict=True)},
         "agreement": round(sum(agreements) / len(agreements), 4) if agreements else None,
         "et_removed_ml": round(et_removed * voxel_ml, 3),
         **quality,

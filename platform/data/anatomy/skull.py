@@ -1,0 +1,38 @@
+"""Whether the skull is still on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Mask, dark_cells, enclosed, eroded, pick_cells
+
+SKULL_REMEDY = "The scans need registration to one grid and skull stripping first (see docs/data.md)."
+_CELL_MM = 4.0
+_HEAD_ML = 2000  # more than nearly any brain
+
+
+def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, spacing_mm: Sequence[float]) -> bool:
+    """Whether bone, which is dark in all of the (C, I, J, K) sequences, forms a layer under a bright scalp.
+
+    Darkness with nothing bright outside it, such as a halo around a stripped brain, is no evidence.
+    A fainter layer is enough in something too large to be a brain.
+    """
+    steps = [min(max(round(_CELL_MM / mm), 1), size) for mm, size in zip(spacing_mm, foreground.shape, strict=True)]
+    dark = dark_cells([pick_cells(channel, steps) for channel in image], pick_cells(foreground, steps))
+    head = enclosed(~dark.all(axis=0))
+    cells = np.count_nonzero(head)
+    if cells < LEAST_SAMPLES:
+        return False
+    oversized = cells * np.prod(steps) * np.prod(spacing_mm) / 1000 > _HEAD_ML
+    head = eroded(head)  # the surface itself is dark in any scan, from partial volume
+    for _ in range(3):
+        outer, head = head, eroded(head)
+        layer = outer & ~head
+        if np.count_nonzero(layer) < 0.05 * cells:
+            break
+        shares = dark[:, layer].mean(axis=1)
+        if (oversized and np.median(shares) > 0.07) or (len(dark) > 1 and shares.min() > 0.09):
+            return True
+    return False

@@ -3,14 +3,17 @@
 import difflib
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
+from itertools import accumulate
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from omtseg.config.limits import MAX_YAML_DEPTH
 from omtseg.config.settings import Settings
+from omtseg.config.yaml_text import load_mapping
 from omtseg.errors import InputError
 
 _PRESETS = resources.files("omtseg.config") / "presets"
@@ -28,13 +31,28 @@ def preset(name: str) -> Settings:
 
 
 def parse_yaml(text: bytes, source: str) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise InputError(f"{source} is not valid YAML: {error}") from None
-    if not isinstance(values, dict | None):
-        raise InputError(f"{source} must hold lines of the form `key: value`.")
-    return {str(key): value for key, value in (values or {}).items()}
+    values = load_mapping(text, source)
+    check_distinct(values, source)
+    return values
+
+
+def check_distinct(values: Mapping[str, Any], source: str) -> None:
+    """Refuse a key that would replace what an earlier one has set, however the two are spelt."""
+    earlier: dict[str, str] = {}  # each setting so far, and each group that holds one, with that setting
+    for key, value in _dotted(values):
+        if key in earlier:
+            clash = "is written twice" if earlier[key] == key else f"would replace the earlier {earlier[key]}"
+            raise InputError(f"In {source}, {key} {clash}. Join the two, or remove one.")
+        for leaf in _leaves(key, value):
+            earlier.update(dict.fromkeys(accumulate(leaf.split(".", MAX_YAML_DEPTH), "{}.{}".format), leaf))
+
+
+def _leaves(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping) and value:
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}", inner)
+    else:
+        yield key
 
 
 def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
@@ -50,13 +68,15 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Spell sections with dots. A setting that is itself a mapping, such as `loss`, stays whole."""
-    flat = {}
+    return dict(_dotted(values))
+
+
+def _dotted(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if key in _SECTIONS and isinstance(value, Mapping):
-            flat.update({f"{key}.{name}": inner for name, inner in value.items()})
+        if key in _SECTIONS and isinstance(value, Mapping | None):  # None is a section with no lines under it
+            yield from ((f"{key}.{name}", inner) for name, inner in (value or {}).items())
         else:
-            flat[key] = value
-    return flat
+            yield key, value
 
 
 def apply(settings: Settings, *layers: Mapping[str, Any]) -> Settings:
@@ -75,7 +95,7 @@ def apply(settings: Settings, *layers: Mapping[str, Any]) -> Settings:
                 nearest = difflib.get_close_matches(key, known, n=1)
                 hint = f"Did you mean {nearest[0]}?" if nearest else "docs/settings.md lists them all."
                 raise InputError(f"There is no setting {key}. {hint}")
-            *path, last = key.split(".")
+            *path, last = key.split(".", MAX_YAML_DEPTH)
             branch = tree
             for part in path:
                 branch = branch.setdefault(part, {})

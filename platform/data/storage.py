@@ -5,14 +5,17 @@ A file appears whole or not at all. A missing file raises FileNotFoundError, and
 
 import errno
 import hashlib
+import heapq
 import json
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from omtseg.config.limits import MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_YAML_BYTES
 from omtseg.errors import InputError, OmtsegError
 
 if TYPE_CHECKING:
@@ -28,7 +31,7 @@ class StorageError(InputError):
 
 
 class OutageError(OmtsegError):
-    """The object store stayed out of reach. No case is to blame for it."""
+    """The object store stayed out of reach, or the credentials expired. No case is to blame for it."""
 
 
 class CredentialsError(StorageError, OutageError):
@@ -77,7 +80,10 @@ def read_bytes(path: str, limit: int | None = None) -> bytes:
     if is_remote(path):
         return _s3().read(path, limit)
     with _explained("read", path), open(path, "rb") as file:
-        return file.read(None if limit is None else min(limit, os.fstat(file.fileno()).st_size))
+        status = os.fstat(file.fileno())
+        if limit is not None and stat.S_ISREG(status.st_mode):  # a pipe has no size
+            limit = min(limit, status.st_size)
+        return file.read(limit)
 
 
 def write_bytes(path: str, data: bytes | bytearray | memoryview) -> None:
@@ -112,12 +118,34 @@ def create_bytes(path: str, data: bytes) -> bool:
     return True
 
 
-def read_json(path: str) -> Any:
-    data = read_bytes(path)
+def read_yaml(path: str) -> dict[str, Any]:
+    """A config file's keys and values."""
+    from omtseg.config.layers import parse_yaml  # pydantic is slow to import
+
+    return parse_yaml(read_bytes(path, MAX_YAML_BYTES + 1), path)
+
+
+def read_json(path: str, *, limited: bool = True) -> Any:
+    """Only files that omtseg writes, and that grow with the number of cases, are read without limits."""
+    data = read_bytes(path, MAX_JSON_BYTES + 1 if limited else None)
+    if limited and (len(data) > MAX_JSON_BYTES or sum(map(data.count, b",[{")) > MAX_JSON_VALUES):
+        raise InputError(
+            f"{path} is over the limit for JSON, which is {MAX_JSON_BYTES // 10**6} MB and {MAX_JSON_VALUES:,} values. "
+            "Check that it is the right file."
+        )
     try:
-        return json.loads(data)
+        return json.loads(data, object_pairs_hook=_without_clashes)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Repair it or restore it from a copy.") from None
+
+
+def _without_clashes(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if value is not values[key] and value != values[key]:
+                raise ValueError(f"the key {key[:80]!r} is written twice, with different values")
+    return values
 
 
 def write_json(path: str, value: Any) -> None:
@@ -125,8 +153,11 @@ def write_json(path: str, value: Any) -> None:
 
 
 def list_files(folder: str) -> dict[str, int]:
-    """Every file under `folder` with its size in bytes, sorted by path. Links are followed, but not in circles."""
-    return dict(sorted(_s3().walk(folder) if is_remote(folder) else _walk(folder, frozenset())))
+    """Every file under `folder` with its size in bytes, sorted by path.
+
+    Links are followed. A folder that several paths lead to is listed once, under the one with the fewest links.
+    """
+    return dict(sorted(_s3().walk(folder) if is_remote(folder) else _walk(folder)))
 
 
 def remove(path: str) -> None:
@@ -161,26 +192,43 @@ def free_bytes(folder: str) -> int | None:
     return shutil.disk_usage(folder).free
 
 
-def _walk(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[tuple[str, int]]:
+class _Route(NamedTuple):
+    """A way to a folder. The least is preferred."""
+
+    hidden: bool  # cases in hidden folders are passed over, so a link to one must count
+    links: int
+    path: str
+    real_path: str
+
+
+def _walk(folder: str) -> Iterator[tuple[str, int]]:
+    routes = [_Route(hidden=False, links=0, path=folder, real_path=os.path.realpath(folder))]
+    visited: set[str] = set()
+    while routes:
+        route = heapq.heappop(routes)
+        if route.real_path in visited:
+            continue
+        visited.add(route.real_path)
+        for entry in _entries(route.path):
+            if os.path.isdir(entry):
+                linked = entry.is_symlink()
+                real_path = os.path.realpath(entry) if linked else os.path.join(route.real_path, entry.name)
+                hidden = route.hidden or entry.name.startswith(".")
+                heapq.heappush(routes, _Route(hidden, route.links + linked, entry.path, real_path))
+            elif os.path.isfile(entry):
+                with suppress(FileNotFoundError):  # another process may remove it meanwhile
+                    yield entry.path, entry.stat().st_size
+            elif entry.is_symlink():
+                yield entry.path, 0  # a broken link: listed, so that its case fails by name
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
     with _explained("list", folder):
         try:
-            status = os.stat(folder)
             entries = list(os.scandir(folder))
         except (FileNotFoundError, NotADirectoryError):
-            return
-    identity = (status.st_dev, status.st_ino)
-    if identity in above:
-        return
-    for entry in entries:
-        if entry.name.endswith(_UNFINISHED) or entry.name == "lost+found":
-            continue
-        if os.path.isdir(entry):
-            yield from _walk(entry.path, above | {identity})
-        elif os.path.isfile(entry):
-            with suppress(FileNotFoundError):  # another process may remove it meanwhile
-                yield entry.path, entry.stat().st_size
-        elif entry.is_symlink():
-            yield entry.path, 0  # a broken link: listed, so that its case fails by name
+            return []
+    return [entry for entry in entries if not entry.name.endswith(_UNFINISHED) and entry.name != "lost+found"]
 
 
 @contextmanager

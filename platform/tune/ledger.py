@@ -7,7 +7,7 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data import storage
 from omtseg.data.labels import REGIONS
-from omtseg.data.tables import write_csv
+from omtseg.data.outputs import OutputFolder
 from omtseg.errors import InputError
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import PLACEMENT_KEYS, Run
@@ -21,6 +21,7 @@ class Ledger:
 
     def __init__(self, run: Run, key: str, search: Search, settings: Settings) -> None:
         self.run, self.key, self.search, self.settings = run, key, search, settings
+        self._results = OutputFolder(run.folder)
         self.trials: list[Trial] = []
         while (saved := run.read(*self._file(len(self.trials)))) is not None:
             try:
@@ -93,11 +94,11 @@ class Ledger:
         ]
 
     def write_tables(self) -> None:
-        write_csv(self.run.path("trials.csv"), self.rows())
+        self._results.write_csv("trials.csv", self.rows())
         if best := self.best():
-            storage.write_bytes(self.run.path("best.yaml"), self._config(best))
+            self._results.write("best.yaml", self._config(best))
         else:
-            storage.remove(self.run.path("best.yaml"))  # that of an earlier sweep would mislead
+            self._results.remove("best.yaml")  # that of an earlier sweep would mislead
 
     def write_history(self) -> None:
         """A Net0 that trials share is listed once, under the first of them."""
@@ -108,7 +109,7 @@ class Ledger:
             rows += [{"trial": trial.number, **row} for row in ([] if net0 in net0s else net0) + trial.main_history]
             net0s.append(net0)
         if rows:
-            write_csv(self.run.path("history.csv"), rows)
+            self._results.write_csv("history.csv", rows)
 
     def _config(self, best: Trial) -> bytes:
         """Every setting, so that the file means the same under any preset. Where to compute is left to its user."""

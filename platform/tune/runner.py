@@ -14,6 +14,7 @@ from ray.tune.schedulers.async_hyperband import AsyncHyperBandScheduler
 from ray.tune.schedulers.trial_scheduler import TrialScheduler
 from ray.tune.search.searcher import Searcher
 
+from omtseg.data.storage import OutageError
 from omtseg.errors import OmtsegError
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.trial import QUARTERS, RUNGS, Experiment, Trial
@@ -54,7 +55,9 @@ class _Asha(AsyncHyperBandScheduler):
         return decision
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        """A trial reports its own failures, so this is its driver's death or a fault in Ray."""
+        """A trial reports its own failures, so this is its driver's death, an outage or a fault in Ray."""
+        if isinstance(outage := getattr(trial.get_error(), "cause", None), OutageError):
+            raise outage
         number = Trial.model_validate_json(trial.config["trial"]).number
         cause = textwrap.shorten(str(trial.get_error()), 300)
         # If Tune starts it again, its next report replaces this one.

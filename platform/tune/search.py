@@ -1,11 +1,12 @@
 """Which values to try next. That follows from the seed and the earlier trials, so a search has no state to save."""
 
-import itertools
+import json
 import random
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+from omtseg.config.limits import MAX_TRIALS
 from omtseg.errors import InputError
 from omtseg.tune.space import LISTS, Space, Values
 from omtseg.tune.trial import Trial
@@ -34,28 +35,37 @@ class Search:
             trials = space.grid_size if method == "grid" else USUAL_TRIALS
         if trials < 1:
             raise InputError(f"--trials must be at least 1, not {trials}.")
-        return cls(space, method, int(min(trials, space.size)), seed)
+        trials = int(min(trials, space.size))
+        if trials > MAX_TRIALS:
+            raise InputError(
+                f"This sweep has {trials:,} trials, and the limit is {MAX_TRIALS:,}. "
+                "List fewer values, or sample the space with --search random --trials N."
+            )
+        return cls(space, method, trials, seed)
 
     def propose(self, earlier: Sequence[Trial]) -> Values:
         """The values of the next trial, which repeat none of `earlier`."""
-        number = len(earlier)
-        rng = random.Random(f"{self.seed} {number}")
-        fixed: Values = {}
-        if self.method == "grid":
-            fixed = next(itertools.islice(self.space.grid(), number % self.space.grid_size, None))
-        values = self._modelled(earlier, rng) if self.method == "optuna" else self.space.draw(rng) | fixed
-        for _ in range(100 * number):  # bounded, since a narrow range holds few values of four figures
-            if all(values != trial.values for trial in earlier):
-                break
-            values = self.space.draw(rng) | fixed
-        return values
+        return self._untried(earlier, {_identity(trial.values) for trial in earlier})
 
     def foreseen(self) -> list[Values]:
         """The values that will be tried, as far as they do not depend on scores."""
         trials: list[Trial] = []
+        tried: set[str] = set()
         for number in range(0 if self.method == "optuna" else self.trials):
-            trials.append(Trial(number=number, values=self.propose(trials)))
+            trials.append(Trial(number=number, values=self._untried(trials, tried)))
+            tried.add(_identity(trials[-1].values))
         return [trial.values for trial in trials]
+
+    def _untried(self, earlier: Sequence[Trial], tried: Set[str]) -> Values:
+        number = len(earlier)
+        rng = random.Random(f"{self.seed} {number}")
+        fixed = self.space.grid_point(number) if self.method == "grid" else {}
+        values = self._modelled(earlier, rng) if self.method == "optuna" else self.space.draw(rng) | fixed
+        for _ in range(100 * number):  # bounded, since a range's last untried value may be very unlikely
+            if _identity(values) not in tried:
+                break
+            values = self.space.draw(rng) | fixed
+        return values
 
     def _modelled(self, earlier: Sequence[Trial], rng: random.Random) -> Values:
         """Optuna's TPE, told of every earlier trial. Running ones count as poor, which spreads the trials out."""
@@ -101,3 +111,7 @@ class Search:
             elif domain.kind != "integer":
                 values[key] = domain.rounded(values[key])
         return values
+
+
+def _identity(values: Values) -> str:
+    return json.dumps(values, sort_keys=True)

@@ -1,6 +1,5 @@
 """A search space: which settings a sweep varies, and over what."""
 
-import itertools
 import json
 import math
 import random
@@ -10,6 +9,8 @@ from importlib import resources
 from typing import Any
 
 from omtseg.config import layers
+from omtseg.config.limits import MAX_SPACE_OPTIONS, MAX_YAML_BYTES
+from omtseg.config.yaml_text import load_mapping
 from omtseg.data import storage
 from omtseg.errors import InputError
 
@@ -31,7 +32,10 @@ class Domain:
     def size(self) -> float:
         if self.kind == "integer":
             return float(self.values[1] - self.values[0] + 1)
-        return len(self.values) if self.kind in LISTS else math.inf
+        if self.kind in LISTS:
+            return float(len(self.values))
+        low, high = self.values
+        return math.inf if low <= 0 <= high else float(abs(_four_figure_rank(high) - _four_figure_rank(low)) + 1)
 
     def draw(self, rng: random.Random) -> Any:
         if self.kind in LISTS:
@@ -48,6 +52,12 @@ class Domain:
         return float(min(max(float(f"{value:.4g}"), self.values[0]), self.values[1]))
 
 
+def _four_figure_rank(value: float) -> int:
+    """The place of |value| among the numbers of four figures, of which each power of ten has 9,000."""
+    figures, exponent = f"{abs(value):.3e}".replace(".", "").split("e")
+    return 9000 * int(exponent) + int(figures)
+
+
 @dataclass(frozen=True)
 class Space:
     domains: dict[str, Domain]
@@ -62,9 +72,14 @@ class Space:
         sizes = [len(domain.values) for domain in self.domains.values() if domain.kind == "grid"]
         return math.prod(sizes) if sizes else 0
 
-    def grid(self) -> Iterator[Values]:
-        grids = {key: domain.values for key, domain in self.domains.items() if domain.kind == "grid"}
-        return (dict(zip(grids, point, strict=True)) for point in itertools.product(*grids.values()))
+    def grid_point(self, number: int) -> Values:
+        """The `grid` keys' values in this trial. The last key changes fastest, and the grid repeats after its end."""
+        point: Values = {}
+        for key, domain in reversed(self.domains.items()):
+            if domain.kind == "grid":
+                number, place = divmod(number, len(domain.values))
+                point[key] = domain.values[place]
+        return point
 
     def draw(self, rng: random.Random) -> Values:
         return {key: domain.draw(rng) for key, domain in self.domains.items()}
@@ -82,16 +97,33 @@ def space_names() -> list[str]:
 def read_space(source: str) -> Space:
     """The shipped space of this name, or else the YAML file at this path."""
     try:
-        shipped = source in space_names()
-        text = (_SHIPPED / f"{source}.yaml").read_bytes() if shipped else storage.read_bytes(storage.absolute(source))
+        if source in space_names():
+            text = (_SHIPPED / f"{source}.yaml").read_bytes()
+        else:
+            text = storage.read_bytes(storage.absolute(source), MAX_YAML_BYTES + 1)
     except FileNotFoundError:
         raise InputError(
             f"There is no space file {source}. Give a path, or one of {', '.join(space_names())}."
         ) from None
-    domains = dict(_domains(layers.parse_yaml(text, source), "", source))
+    domains: dict[str, Domain] = {}
+    options = 0
+    for key, domain in _domains(load_mapping(text, source), "", source):
+        if key in domains:
+            raise InputError(f"In {source}, {key} is written twice. Join the two, or remove one.")
+        domains[key] = domain
+        options += len(domain.values)
+        _check_options(options, source)
     if not domains:
         raise InputError(f"{source} varies no setting. Add a line such as `omt.dilation: {{grid: [3, 5, 7]}}`.")
-    return Space(domains)
+    space = Space(domains)
+    for values in space.extremes():
+        layers.check_distinct(values, source)
+    return space
+
+
+def _check_options(count: int, subject: str) -> None:
+    if count > MAX_SPACE_OPTIONS:
+        raise InputError(f"{subject} lists over the limit of {MAX_SPACE_OPTIONS} values. Use a range, such as uniform.")
 
 
 def _domains(tree: Mapping[str, Any], prefix: str, source: str) -> Iterator[tuple[str, Domain]]:
@@ -111,6 +143,7 @@ def _domains(tree: Mapping[str, Any], prefix: str, source: str) -> Iterator[tupl
 def _domain(kind: str, values: Any, subject: str) -> Domain:
     if not (isinstance(values, list) and values):
         raise InputError(f"{subject} must be a list in square brackets, and not an empty one.")
+    _check_options(len(values), subject)
     if kind in LISTS:
         options = json.loads(json.dumps(values, default=str))  # as a trial's file will hold them
         if any(option in options[:place] for place, option in enumerate(options)):
@@ -118,7 +151,7 @@ def _domain(kind: str, values: Any, subject: str) -> Domain:
         return Domain(kind, tuple(options))
     try:
         low, high = (float(value) for value in values)  # YAML reads 1e-4 as text
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"{subject} must be two numbers, [low, high].") from None
     if not -math.inf < low < high < math.inf:
         raise InputError(f"{subject} must run from a lower number to a higher one, but it is {values}.")

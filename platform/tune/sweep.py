@@ -120,7 +120,11 @@ def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most:
     study, first = experiment.study, experiment.pipeline(ledger.search.propose([]))
     cases = [*study.training(None), *study.validation(None)]
     check_disk(study.run, first.settings, cases, int(not first.has_phase_two_shards()), status)
-    room = min(map(capacity, variants))
+    placements = {
+        (variant.train.workers, variant.train.cpus, variant.train.device, variant.train.max_minutes): variant
+        for variant in variants
+    }
+    room = min(map(capacity, placements.values()))
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")
     say(f"Curves for TensorBoard: {ledger.run.path('tensorboard')}")

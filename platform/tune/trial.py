@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
+from omtseg.data.storage import OutageError
 from omtseg.errors import OmtsegError
 from omtseg.jobs.publishing import mean_scores, score_folds
 from omtseg.jobs.stages import Pipeline
@@ -69,6 +70,8 @@ class Experiment:
             if unscored := [row for row in rows if "message" in row]:
                 raise OmtsegError(f"{len(unscored)} validation case(s) could not be scored:{listed(unscored)}")
             trial.status, trial.regions = "finished", mean_scores(rows).dice
+        except OutageError:
+            raise  # every other trial would wait for it too
         except Exception as error:  # one failed trial never stops the rest
             trial.status = "failed"
             trial.message = str(error) if isinstance(error, OmtsegError) else f"{type(error).__name__}: {error}"

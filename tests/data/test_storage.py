@@ -107,6 +107,21 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert storage.list_files(f"{tmp_path}/data") == {f"{tmp_path}/data/case/file": 1}
 
 
+def test_cross_linked_folders_are_listed_once_under_their_own_names(tmp_path):
+    for number in range(7):
+        storage.write_bytes(f"{tmp_path}/case{number}/file", b"x")
+        for other in range(7):
+            (tmp_path / f"case{number}/link{other}").symlink_to(tmp_path / f"case{other}")
+    (tmp_path / "a-shortcut").symlink_to(tmp_path / "case3")
+    assert list(storage.list_files(str(tmp_path))) == [f"{tmp_path}/case{number}/file" for number in range(7)]
+
+
+def test_a_case_that_links_into_a_hidden_folder_keeps_its_name(tmp_path):
+    storage.write_bytes(f"{tmp_path}/.store/abc/file", b"x")
+    (tmp_path / "case").symlink_to(tmp_path / ".store/abc")
+    assert list(storage.list_files(str(tmp_path))) == [f"{tmp_path}/case/file"]
+
+
 def test_a_write_that_runs_out_of_room_leaves_the_old_file_and_nothing_else(tmp_path):
     storage.write_bytes(f"{tmp_path}/model", b"old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -45,6 +45,11 @@ def test_keys_may_be_dotted_or_nested(space):
     [
         ("", "varies no setting"),
         ("- 3", "key: value"),
+        ("omt: {blur: {grid: [3]}}\nomt: {size: {grid: [32]}}", "`omt` is written twice"),
+        ("omt: {blur: {grid: [3]}}\nomt.blur: {choice: [5]}", "omt.blur is written twice"),
+        ("omt: {grid: [{size: 32}, {blur: 3}]}\nomt.blur: {grid: [5]}", "omt.blur is written twice"),
+        ("loss.dice: {uniform: [1, 2]}\nloss: {grid: [{focal: 1}]}", "loss would replace"),
+        pytest.param(f"seed: {{grid: {list(range(1001))}}}", "limit of 1000 values", id="long"),
         ("omt.dilation: [3, 5]", "omt.dilation has no domain"),
         ("omt.dilation: {gird: [3, 5]}", "omt.dilation has no domain"),
         ("omt.dilation: {grid: []}", "not an empty one"),
@@ -132,3 +137,21 @@ def test_optuna_takes_stopped_failed_and_running_trials(space):
 def test_an_impossible_search_is_refused(space, method, trials, complaint):
     with pytest.raises(InputError, match=complaint):
         Search.of(space("x: {uniform: [0, 1]}"), method, trials)
+
+
+def test_a_grid_is_foreseen_in_order_without_comparing_its_trials(monkeypatch):
+    plan = Search.of(Space({key: Domain("grid", tuple(range(10))) for key in "abc"}))
+    monkeypatch.setattr(Search, "propose", None)  # each call of it reads every earlier trial
+    assert [tuple(values.values()) for values in plan.foreseen()] == list(itertools.product(range(10), repeat=3))
+
+
+def test_a_sweep_past_the_limit_is_refused_but_may_be_sampled():
+    huge = Space({f"key{number}": Domain("grid", (0, 1, 2)) for number in range(30)})
+    with pytest.raises(InputError, match=r"205,891,132,094,649 trials, and the limit is 1,000"):
+        Search.of(huge)
+    assert len(Search.of(huge, "random", 50).foreseen()) == 50
+
+
+def test_a_narrow_range_ends_with_its_last_value():
+    plan = Search.of(Space({"rate": Domain("uniform", (0.9998, 1.002))}), trials=1000)
+    assert sorted(values["rate"] for values in plan.foreseen()) == [0.9998, 0.9999, 1.0, 1.001, 1.002]

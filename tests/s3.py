@@ -1,6 +1,7 @@
 """A real MinIO on loopback. A test module imports both fixtures: `from tests.s3 import s3_bucket, s3_server`."""
 
 import http.client
+import json
 import os
 import secrets
 import shutil
@@ -55,19 +56,28 @@ class S3Server:
 
     def make_bucket(self):
         """A new, empty bucket, as `s3://name`."""
+        name = f"test-{secrets.token_hex(4)}"
+        with closing(self._client()) as client:
+            client.create_bucket(Bucket=name)
+        return f"s3://{name}"
+
+    def make_public(self, bucket):
+        name = bucket.removeprefix("s3://")
+        resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
+        rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": resources}
+        with closing(self._client()) as client:
+            client.put_bucket_policy(Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+
+    def _client(self):
         import botocore.session
 
-        client = botocore.session.Session().create_client(
+        return botocore.session.Session().create_client(
             "s3",
             region_name=self.environment["AWS_REGION"],
             endpoint_url=self.environment["AWS_ENDPOINT_URL"],
             aws_access_key_id=self.environment["AWS_ACCESS_KEY_ID"],
             aws_secret_access_key=self.environment["AWS_SECRET_ACCESS_KEY"],
         )
-        name = f"test-{secrets.token_hex(4)}"
-        with closing(client):
-            client.create_bucket(Bucket=name)
-        return f"s3://{name}"
 
     def _ready(self):
         with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)) as connection:

@@ -13,7 +13,7 @@ import botocore.session
 from botocore.config import Config
 
 from omtseg.data.s3_errors import BUSY_STATUSES, FAILURES, Failure
-from omtseg.data.storage import CredentialsError, OutageError, StorageError
+from omtseg.data.storage import OutageError, StorageError
 
 PATIENCE_S = 60.0
 SILENCE_S = 15.0  # after which a request has failed
@@ -129,4 +129,4 @@ def _ending_on_outage() -> bool:
     error = sys.exception()
     while error and not isinstance(error, OutageError):
         error = error.__context__
-    return error is not None and not isinstance(error, CredentialsError)
+    return error is not None

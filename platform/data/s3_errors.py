@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from botocore import exceptions
 from botocore.parsers import ResponseParserError
 
-from omtseg.data.storage import CredentialsError, StorageError
+from omtseg.data.storage import CredentialsError, OutageError, StorageError
 
 BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _BROKEN_TRANSFERS = (
@@ -82,11 +82,13 @@ class Failure:
     def refusal(self, path: str, *, signed: bool) -> Exception:
         code, start = self.code, f"Cannot use {path}:"
         if self.expired:
-            return CredentialsError(
+            return OutageError(
                 f"The AWS credentials have expired ({code}). Renew them, as with `aws sso login` or a new "
                 "AWS_SESSION_TOKEN, and run the command again."
             )
-        if self.of_credentials or any(word in code for word in _CREDENTIAL_WORDS):
+        if self.of_credentials:
+            return OutageError(f"The request for AWS credentials was refused ({code}). Check the role, or AWS_PROFILE.")
+        if any(word in code for word in _CREDENTIAL_WORDS):
             return CredentialsError(f"The AWS credentials are missing or were refused ({code}). {_CHECK_CREDENTIALS}.")
         if code == "RequestTimeTooSkewed":
             return CredentialsError(f"S3 refuses the credentials, as this machine's clock is wrong ({code}). Set it.")

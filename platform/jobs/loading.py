@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from omtseg.data.feed import Batch, Feed
+from omtseg.data.storage import OutageError
 from omtseg.data.views import build_view
 from omtseg.errors import OmtsegError
 from omtseg.jobs import cluster
@@ -47,7 +48,8 @@ def streamed(feed: Feed, loaders: int, first_step: int) -> Iterator[Batch]:
             if isinstance(block, Exception):
                 raise block
             if "error" in block.column_names:
-                raise OmtsegError(block["error"][0].as_py())
+                kind = OutageError if block["outage"][0].as_py() else OmtsegError
+                raise kind(block["error"][0].as_py())
             for row in range(len(block)):
                 images, depths = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
                 seeds = block["seeds"][row].as_py()
@@ -123,7 +125,7 @@ class _Loader:
         try:
             batches = list(self.batches(step for block in blocks for step in block))
         except OmtsegError as error:
-            return pa.table({"error": [str(error)]})
+            return pa.table({"error": [str(error)], "outage": [isinstance(error, OutageError)]})
         # Bytes, because pyarrow never releases a memoryview that it is given.
         columns = {
             name: pa.array([getattr(b, name).numpy().tobytes() for b in batches], pa.large_binary())

@@ -1,29 +1,30 @@
 """Joining or starting a Ray cluster, and what that cluster can offer. Ray is imported only once it is needed."""
 
-import atexit
 import logging
 import os
 import re
-import secrets
+import signal
 import sys
-import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from omtseg.config.process import INHERITED, PROCESS_SETTINGS
 from omtseg.errors import InputError
+from omtseg.jobs import private_cluster
+from omtseg.jobs.progress import say
 
 NO_RAY = "OMTSEG_NO_RAY"
 NODE_GROUPS = "OMTSEG_NODE_GROUPS"
-OBJECT_STORE_BYTES = 1 << 30  # for each two cores of a private cluster
 
 _DRIVER = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it answers SIGTERM with a stack trace, as if Ray had crashed
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives Ctrl-C could start a cluster that is not private
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process for each run, whose warnings nothing here reads
@@ -37,6 +38,7 @@ _PRIVATE = {
 }
 
 _dashboard_wanted = False
+_probing = threading.Lock()  # folds ask from several threads
 
 
 class NodeGroup(NamedTuple):
@@ -62,47 +64,59 @@ def on_cluster() -> bool:
     return ray_allowed() and os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
 
 
-def local_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def want_dashboard() -> None:
     """If a private cluster is started later, give it a dashboard."""
     global _dashboard_wanted
     _dashboard_wanted = True
 
 
-def connect() -> str | None:
-    """Join the cluster that this process belongs to, or start a private one. Returns its dashboard's address."""
+def connect(device: str = "auto") -> str | None:
+    """Join the cluster that this process belongs to, or start a private one. Returns its dashboard's address.
+
+    A private cluster that is started for the device `cuda:N` has that GPU alone.
+    """
     private = not (connected() or on_cluster())
+    card = int(match[1]) if (match := re.fullmatch(r"cuda:(\d+)", device)) else None
+    if card is not None and not private:
+        say(f"Ray hands out the GPUs of a running cluster, so {device} is taken as cuda.")
     for name, value in (_DRIVER | _PRIVATE | PROCESS_SETTINGS if private else _DRIVER).items():
         os.environ.setdefault(name, value)
     if not connected():
-        _start(_dashboard_wanted)
+        with _keeping_sigterm_handler():
+            _start(card)
     configure_data()
     from ray._private.worker import get_dashboard_url
 
     return get_dashboard_url() or None
 
 
-def _start(dashboard: bool) -> None:
+def _start(card: int | None) -> None:
     import ray
-    from ray._private import ray_constants, utils, worker
 
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-    if on_cluster():
-        try:
-            ray.init(runtime_env=_worker_environment(), **quiet)
-        except ConnectionError as error:
-            raise InputError(f"Cannot join the Ray cluster: {error} Correct RAY_ADDRESS, or unset it.") from None
+    if not on_cluster():
+        private_cluster.start(dashboard=_dashboard_wanted, card=card, **quiet)
         return
-    # Ray reads this variable when it is imported, which a program that calls us may have done already.
-    ray_constants.ENABLE_RAY_CLUSTER = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] != "0"
-    worker._worker_logs_enabled = False  # the scheduler's advice is for those who run a cluster
-    store_bytes = OBJECT_STORE_BYTES * min(max(local_cpus() // 2, 1), 8)
-    cpus = min(local_cpus(), int(utils.get_num_cpus()) or 1)  # Ray knows a container's limit, but not Slurm's affinity
-    with _private_home():
-        ray.init(address="local", num_cpus=cpus, include_dashboard=dashboard, object_store_memory=store_bytes, **quiet)
+    try:
+        ray.init(runtime_env=_worker_environment(), **quiet)
+    except ConnectionError as error:
+        raise InputError(f"Cannot join the Ray cluster: {error} Correct RAY_ADDRESS, or unset it.") from None
+
+
+@contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """As it starts, Ray replaces the program's handler, both from Python and from C++."""
+    from ray._private import utils
+
+    handler, setter = signal.getsignal(signal.SIGTERM), utils.set_sigterm_handler
+    if callable(handler):
+        utils.set_sigterm_handler = lambda sigterm_handler: None
+    try:
+        yield
+    finally:
+        utils.set_sigterm_handler = setter
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
 
 
 def _worker_environment() -> dict[str, dict[str, str]]:
@@ -120,34 +134,6 @@ def configure_data() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     # Ray Data has no other way yet to limit how often it repeats a task that kills its worker.
     warnings.filterwarnings("ignore", message="`ray_remote_args` is deprecated")
-
-
-@contextmanager
-def _private_home() -> Iterator[None]:
-    """Ray's head asks three clouds' metadata services where it runs, unless its home holds a cluster's config.
-
-    That file has a meaning to Ray's autoscaler, so it goes in a stand-in home that links to all of the real one.
-    """
-    real = Path.home()
-    folder = tempfile.TemporaryDirectory(prefix="omtseg-home-")
-    atexit.register(folder.cleanup)
-    home, marker = Path(folder.name), "ray_bootstrap_config.yaml"
-    token = real / ".ray" / "auth_token"  # where `ray get-auth-token` looks; Ray refuses to reach it through a link
-    if not token.exists() and os.access(real, os.W_OK):
-        token.parent.mkdir(mode=0o700, exist_ok=True)
-        token.touch(mode=0o600)
-        token.write_text(secrets.token_hex(32))
-    if token.exists():
-        os.environ.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
-    for entry in real.glob("*"):
-        if entry.name not in (marker, ".ray"):
-            (home / entry.name).symlink_to(entry)
-    (home / marker).write_text("{}")
-    os.environ["HOME"] = str(home)
-    try:
-        yield
-    finally:
-        os.environ["HOME"] = str(real)
 
 
 def node_groups() -> list[NodeGroup]:
@@ -183,7 +169,58 @@ def slots(cpus: int, gpus: int = 0) -> int:
 
 
 def wants_gpu(device: str) -> bool:
-    return device == "cuda" or (device == "auto" and slots(1, 1) > 0)
+    """Whether work for this device should reserve GPUs. `auto` does so only if PyTorch can use them."""
+    import ray
+
+    if device != "auto":
+        return device.startswith("cuda")
+    if not slots(1, 1):
+        return False
+    nodes = (node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
+    with _probing:
+        return _gpus_work(ray.get_runtime_context().get_node_id(), tuple(sorted(nodes)))
+
+
+@cache
+def _gpus_work(own_node: str, gpu_nodes: tuple[str, ...]) -> bool:
+    """Ray also counts Apple's GPUs, and cards for which the node has the wrong build of PyTorch or driver."""
+    import ray
+    from ray.exceptions import TaskUnschedulableError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if gpu_nodes == (own_node,) and _usable_gpus():
+        return True
+    probe: Any = ray.remote(num_cpus=0, max_calls=1)(_usable_gpus)
+    if gpu_nodes:  # reserving nothing, these need not wait for a free GPU
+        places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in gpu_nodes)
+        asked = [probe.options(scheduling_strategy=place).remote() for place in places]
+    else:
+        say("Waiting for the autoscaler to add a GPU node.")
+        asked = [probe.options(num_gpus=0.01, scheduling_strategy="DEFAULT").remote()]
+    counts = []
+    for answer in asked:
+        with suppress(TaskUnschedulableError):  # the node has just left
+            counts.append(ray.get(answer))
+    if all(counts):
+        return True
+    if any(counts):
+        raise InputError(
+            f"PyTorch cannot use the GPUs of {counts.count(0)} of the cluster's {len(counts)} GPU nodes. Mend their "
+            "driver or PyTorch, start them with `ray start --num-gpus=0`, or choose the device cpu."
+        )
+    say("Ray counts GPUs that PyTorch cannot use, so the work runs on CPUs. Check the driver and PyTorch's build.")
+    return False
+
+
+def _usable_gpus() -> int:
+    from omtseg.models.gpus import usable_gpus
+
+    return usable_gpus()
+
+
+def worker_device(device: str) -> str:
+    """A worker sees only the GPU that Ray gave it, so there `cuda:N` is `cuda`."""
+    return device.partition(":")[0]
 
 
 def require(workers: int, cpus: int, gpus: int, remedy: str) -> None:

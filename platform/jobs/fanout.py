@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from omtseg.data.storage import OutageError
 from omtseg.errors import OmtsegError
 from omtseg.jobs import cluster
+from omtseg.jobs.machine import FULL_FOLDER_REMEDY
 from omtseg.jobs.progress import progress
 
 Item = TypeVar("Item")
@@ -69,7 +70,7 @@ def stream(
     """Pass each item through `steps` on Ray Data. `lost` gives the result of an item that keeps killing its worker."""
     cluster.connect()
     cluster.require(1, 1, 0, "Add a node with CPUs.")
-    from ray.exceptions import RayError
+    from ray.exceptions import OutOfDiskError, RayError
 
     waiting = dict(enumerate(items))
     with progress(description, len(items)) as update:
@@ -84,6 +85,10 @@ def stream(
                             del waiting[index]
                             yield result
                             update(len(items) - len(waiting))
+        except OutOfDiskError:
+            raise OmtsegError(
+                f"{description} failed: a node's temporary folder is full. {FULL_FOLDER_REMEDY}"
+            ) from None
         except RayError as error:
             raise OmtsegError(
                 f"{description} failed in Ray, through no fault of a case. {SAME_SOFTWARE}\n{error}"
@@ -174,7 +179,10 @@ def _singly(steps: Sequence[Step], waiting: Mapping[int, Any]) -> Generator[tupl
 
     deaths = (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError, exceptions.NodeDiedError)
     gpus = max(step.gpus or 0 for step in steps)
-    task = ray.remote(_through).options(num_cpus=1, num_gpus=gpus, max_retries=WORKER_DEATHS - 1)
+    # Without a strategy, a sweep's tasks would join their trial's placement group, which holds no CPU.
+    task = ray.remote(_through).options(
+        num_cpus=1, num_gpus=gpus, max_retries=WORKER_DEATHS - 1, scheduling_strategy="DEFAULT"
+    )
     queue = iter(list(waiting.items()))
     running: dict[Any, int] = {}
     while True:

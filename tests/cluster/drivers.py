@@ -18,6 +18,10 @@ from omtseg.jobs import fanout
 
 
 def fan_out_failures(scratch):
+    import ray
+    from ray.util.placement_group import placement_group
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
     def square(number):
         if number == 3:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -28,6 +32,14 @@ def fan_out_failures(scratch):
         results = list(fanout.fan_out(square, range(20), "Squaring", seconds_each=0.1, lost=lambda number: -number))
     assert sorted(results) == sorted(-3 if number == 3 else number**2 for number in range(20))
     assert not [warning for warning in shown if "deprecated" in str(warning.message)]
+
+    # The same retries from a trial's driver, whose placement group holds no CPU and captures its tasks.
+    group = placement_group([{"node:__internal_head__": 0.001}])
+    in_trial = ray.remote(lambda: list(fanout._singly([fanout.Step(square)], {0: 4}))).options(
+        num_cpus=0,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True),
+    )
+    assert ray.get(in_trial.remote()) == [(0, 16)]
 
     # A module that only the driver has is no case's fault.
     Path(scratch, "only_on_the_driver.py").write_text("def same(value): return value")
@@ -90,19 +102,30 @@ def pretended_gpu(model, data, damaged, scratch):
     """Ray schedules for a GPU that is only a number, and the networks run on the CPU."""
     import ray
 
+    from omtseg.config import layers
+    from omtseg.jobs.fitting import worker_size
     from omtseg.jobs.predict import predict
     from omtseg.jobs.train import train
     from tests.tiny import tiny
 
     ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=200 << 20)
-    with (
-        patch("omtseg.jobs.cluster.wants_gpu", return_value=True),
-        patch.object(fanout, "_singly", wraps=fanout._singly) as rest,
-    ):
+    # Until we pretend, it is a GPU that PyTorch cannot use, and training takes the CPUs.
+    settings = layers.apply(tiny().resolve(), {"train.device": "auto"})
+    assert worker_size(settings, settings.train, at_once=1) == (2, 0)
+
+    streams = []
+
+    def retry_nothing(steps, waiting):
+        """The retries, one by one, would do the work of actors that fail."""
+        streams.append([step.gpus for step in steps])
+        assert not waiting, f"the stream lost {len(waiting)} case(s)"
+        yield from ()
+
+    with patch("omtseg.jobs.cluster.wants_gpu", return_value=True), patch.object(fanout, "_singly", retry_nothing):
         assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model
         with patch("omtseg.jobs.segmenting.uses_ray", return_value=True):
             predict(model, damaged, f"{scratch}/staged", device="cpu")
-    assert len(rest.call_args.args[0]) == 6  # it was the stream of two phases
+    assert [None, None, 0.5, None, 0.5, None] in streams  # that of two phases
 
 
 if __name__ == "__main__":

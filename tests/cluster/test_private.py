@@ -70,6 +70,10 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(machine, phantoms, s3_se
     settings = tiny_arguments({"view.phases": 1, "train.samples_per_case": 4})
     command = [*small_shm(), *OMTSEG, "train", upload(phantoms, f"{s3_bucket}/data"), f"{s3_bucket}/run", *settings]
 
+    (temporary := machine.folder / ("a-long-temporary-folder-" * 3)).mkdir()
+    machine.environment["TMPDIR"] = str(temporary)
+    del machine.environment["RAY_TMPDIR"]
+
     machine.traps.set("checkpoints", passing=1)
     job = machine.start(*command)
     assert machine.traps.caught(job.alive) != job.process.pid
@@ -77,6 +81,7 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(machine, phantoms, s3_se
     family = [driver, *driver.children(recursive=True)]
     try:
         assert (seen := addresses(family)) and all(address.is_loopback for address in seen), seen
+        assert list(temporary.glob("omtseg-*/session_latest/sockets/raylet"))
         os.killpg(driver.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
         assert "Traceback" not in job.output(130)
         wait_for(lambda: not any(map(running, family)), "every process had ended")
@@ -86,6 +91,27 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(machine, phantoms, s3_se
                 process.kill()
     assert storage.read_json(f"{s3_bucket}/run/status.json")["outcome"] == "interrupted"
     assert storage.list_files(f"{s3_bucket}/run/cache/checkpoints")
+    assert not [path for path in temporary.rglob("*") if path.is_file()]
+
+
+TERMINATED = """
+import os, signal, sys, time, psutil
+from omtseg.jobs import cluster
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+cluster.connect()
+print(*(child.pid for child in psutil.Process().children()), flush=True)
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(60)
+"""
+
+
+def test_sigterm_reaches_the_programs_own_handler_and_the_cluster_goes(machine):
+    output = machine.start(sys.executable, "-c", TERMINATED).output(7)
+    assert "SIGTERM" not in output
+    children = output.splitlines()[-1].split()
+    assert children and not any(psutil.pid_exists(int(child)) for child in children)
+    assert not list(machine.folder.glob("omtseg-*")) and not (machine.folder / "ray").exists()
 
 
 DEFAULTS = """

@@ -1,11 +1,17 @@
 """The folder `platform/` is imported as `omtseg`, which needs care."""
 
+import ast
 import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,3 +41,29 @@ def test_the_wheel_holds_every_file(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "import sys, omtseg.cli; print({'torch', 'ray', 'numpy', 'pydantic'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "set()\n"
+
+
+def declared():
+    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return {canonicalize_name(requirement.name): requirement.specifier for requirement in map(Requirement, lines)}
+
+
+def test_every_imported_package_is_declared():
+    modules = set()
+    for path in (ROOT / "platform").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                modules.add(node.module.partition(".")[0])
+    providers = packages_distributions()
+    others = modules - sys.stdlib_module_names - {"omtseg"}
+    assert {canonicalize_name(providers[module][0]) for module in others} == declared().keys()
+
+
+def test_the_tested_versions_are_admitted_and_no_other_release_of_ray():
+    pins = (line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
+    tested = {canonicalize_name(name): Version(version) for name, version in pins}
+    assert [name for name, versions in declared().items() if tested[name] not in versions] == []
+    neighbours = [f"{tested['ray'].major}.{tested['ray'].minor + step}" for step in (-1, 1)]
+    assert list(declared()["ray"].filter(neighbours)) == []

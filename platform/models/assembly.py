@@ -11,6 +11,7 @@ from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.models.losses import Loss, region_probabilities
 from omtseg.models.networks import build_network
+from omtseg.models.optimisers import cpu_has_bfloat16
 from omtseg.models.orientations import voting_orientations
 
 Weights = Mapping[str, Tensor]
@@ -42,7 +43,7 @@ class Network(nn.Module):
         if self.precision == "auto":
             if device.type == "cuda":
                 return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else None
+            return torch.bfloat16 if cpu_has_bfloat16() else None
         return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(self.precision)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,14 +1,39 @@
 """Optimisers and learning-rate schedules."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from omtseg.config.settings import Schedule
 
 WARM_UP = 0.03  # of all steps
+
+
+def cpu_has_bfloat16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+class _Float32Products(TorchFunctionMode):
+    """Multiply bfloat16 matrices in float32 and round the result, as hardware that has bfloat16 does."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Sequence[Any] = (), options: Any = None
+    ) -> Any:
+        if function in (torch.addmm, Tensor.matmul) and arguments[0].dtype == torch.bfloat16:
+            return function(*(matrix.float() for matrix in arguments), **(options or {})).bfloat16()
+        return function(*arguments, **(options or {}))
+
+
+class _Float32Muon(torch.optim.Muon):
+    """PyTorch's Muon always multiplies in bfloat16, which a CPU without that type emulates very slowly."""
+
+    def step(self, closure: Any = None) -> Any:
+        with _Float32Products():
+            return super().step(closure)
 
 
 class Optimiser:
@@ -30,10 +55,9 @@ class Optimiser:
             kind = torch.optim.Adam if schedule.optimiser == "adam" else torch.optim.AdamW
             self.parts = [kind(parameters, rate, weight_decay=decay, fused=True)]
         if self.matrices:
-            muon = torch.optim.Muon(
-                list(self.matrices.values()), rate, decay, ns_steps=4, adjust_lr_fn="match_rms_adamw"
-            )
-            self.parts.append(muon)
+            matrices = list(self.matrices.values())
+            muon = _Float32Muon if matrices[0].is_cpu and not cpu_has_bfloat16() else torch.optim.Muon
+            self.parts.append(muon(matrices, rate, decay, ns_steps=4, adjust_lr_fn="match_rms_adamw"))
 
     def ready(self, rate: float) -> Iterator[torch.optim.Optimizer]:
         """Each part, set to `rate` and holding its gradients."""

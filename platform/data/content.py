@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from omtseg.config.layers import key_of
-from omtseg.data import storage
+from omtseg.data import images, storage
 from omtseg.data.files import CaseFiles
 from omtseg.errors import InputError
 
@@ -29,7 +29,8 @@ def _paths(files: CaseFiles, with_label: bool) -> list[str]:
 
 def _key(files: CaseFiles, with_label: bool, digest: Callable[[str], str]) -> str:
     try:
-        digests = {path: digest(path) for path in _paths(files, with_label)}
+        # A detached header's voxels are in a second file.
+        digests = {path: "+".join(map(digest, images.stored_files(path))) for path in _paths(files, with_label)}
     except FileNotFoundError as error:
         raise InputError(f"{files.name}: {error.filename or error} is missing. Restore it.") from None
     scans = {modality: digests[path] for modality, path in files.scans.items()}

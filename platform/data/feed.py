@@ -1,9 +1,6 @@
 """Which samples make up each training step. That depends on the seed and the step, never on the workers."""
 
 import math
-import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,16 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omtseg.config.layers import key_of
 from omtseg.config.settings import Schedule, Settings
 from omtseg.data import storage
 from omtseg.data.samples import fresh_sample
-from omtseg.data.shards import DamagedShardError, Sample, read_sample
+from omtseg.data.shard_cache import read_cached
+from omtseg.data.shards import DamagedShardError, Sample
 from omtseg.data.views import build_view
-from omtseg.errors import InputError
-
-CACHE_GB = "OMTSEG_CACHE_GB"  # a pod's limit, which its disk does not show
-KEEP_FREE = 0.15  # of a node's disk. Kubernetes evicts pods below 0.10
 
 
 class Batch(NamedTuple):
@@ -69,36 +62,12 @@ class Feed:
             yield Batch(torch.stack(images), torch.stack(depths), seeds)
 
     def read(self, shard: str, index: int = 0) -> Sample:
-        """One sample, through this node's cache. A damaged shard is removed, so that the next run rebuilds it."""
-        local = shard
-        if storage.is_remote(shard):
-            copy = storage.join(self.cache, key_of(shard))
-            if not storage.exists(copy) and _has_room(storage.parent(self.cache)):
-                storage.write_bytes(copy, storage.read_bytes(shard))
-            local = copy if storage.exists(copy) else shard
+        """One sample. A damaged shard is removed, which tells the run to write it again."""
         try:
-            return read_sample(local, index)
+            return read_cached(self.cache, shard, index)
         except DamagedShardError:
-            for path in {local, shard}:
-                storage.remove(path)
+            storage.remove(shard)
             raise
-
-
-def cache_folder(key: str) -> str:
-    """Where each node keeps copies of one network's remote shards while it trains."""
-    return os.path.join(tempfile.gettempdir(), f"omtseg-shards-{os.getuid()}", key)
-
-
-def _has_room(caches: str) -> bool:
-    os.makedirs(caches, mode=0o700, exist_ok=True)
-    try:
-        limit_gb = float(os.environ.get(CACHE_GB, "inf"))
-    except ValueError:
-        raise InputError(f"{CACHE_GB} must be a plain number of gigabytes, such as 100.") from None
-    disk = shutil.disk_usage(caches)
-    if disk.free <= KEEP_FREE * (disk.used + disk.free):
-        return False
-    return limit_gb == math.inf or sum(storage.list_files(caches).values()) / 1e9 < limit_gb
 
 
 @lru_cache(maxsize=2)

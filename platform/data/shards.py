@@ -4,11 +4,13 @@ The column `tensors` holds a sample's named arrays as safetensors bytes, and `ga
 holds the format version. Images are float16 with channels last, which is how the networks take them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from omtseg.data import storage
@@ -38,21 +40,36 @@ def write_shard(path: str, samples: Iterable[tuple[float, Sample]]) -> None:
 
 def read_sample(path: str, index: int) -> dict[str, Tensor]:
     """Read one row of a shard. Indices wrap around."""
-    source = pa.BufferReader(storage.read_bytes(path)) if storage.is_remote(path) else pa.memory_map(path)
-    try:
-        with pq.ParquetFile(source, page_checksum_verification=True) as file:
-            version = int((file.schema_arrow.metadata or {}).get(_VERSION_KEY, 0))
-            if version != FORMAT:
-                raise InputError(f"{path} has shard format {version}, and this omtseg reads {FORMAT}. Upgrade omtseg.")
-            row = file.read_row_group(index % file.num_row_groups, ["tensors"], use_threads=False)
-    except (pa.ArrowInvalid, OSError) as error:
-        raise DamagedShardError(f"{path} is damaged ({error}). Run the command again to rebuild it.") from None
-    return safetensors.torch.load(row["tensors"][0].as_py())
+    with _opened(path) as file:
+        return _row(file, index % file.num_row_groups)
 
 
 def is_whole(path: str) -> bool:
-    """Whether a local shard still has its footer. An object store never holds part of a file."""
+    """Whether every row of a shard can be read and matches its checksum. This reads the whole file."""
     try:
-        return storage.is_remote(path) or bool(pq.read_metadata(path).num_rows)
-    except (pa.ArrowInvalid, OSError):
+        with _opened(path) as file:
+            return all(_row(file, index) for index in range(file.num_row_groups))
+    except (DamagedShardError, FileNotFoundError):
         return False
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[pq.ParquetFile]:
+    source = pa.BufferReader(storage.read_bytes(path)) if storage.is_remote(path) else pa.memory_map(path)
+    try:
+        with pq.ParquetFile(source, page_checksum_verification=True) as file:
+            version = (file.schema_arrow.metadata or {})[_VERSION_KEY]
+            if int(version) > FORMAT:
+                raise InputError(
+                    f"{path} has shard format {int(version)}, and this omtseg reads up to {FORMAT}. Upgrade omtseg."
+                )
+            yield file
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, LookupError, ZeroDivisionError, SafetensorError) as error:
+        raise DamagedShardError(f"{path} is damaged ({error}). Run the command again to rebuild it.") from None
+
+
+def _row(file: pq.ParquetFile, index: int) -> dict[str, Tensor]:
+    row = file.read_row_group(index, ["tensors"], use_threads=False)
+    return safetensors.torch.load(row["tensors"][0].as_py())

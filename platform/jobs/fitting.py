@@ -1,11 +1,11 @@
 """Fit one network on Ray Train, fed by Ray Data."""
 
-import shutil
 import tempfile
 import textwrap
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from omtseg.config.settings import Schedule, Settings
 from omtseg.data import storage
 from omtseg.data.feed import Batch, Feed
+from omtseg.data.shard_cache import remove_cache, temporary_cache
 from omtseg.errors import InputError, OmtsegError
 from omtseg.jobs import cluster
 from omtseg.jobs.fanout import SAME_SOFTWARE
@@ -59,7 +60,8 @@ def fit_here(job: FitJob, device: torch.device, batches_from: Callable[[int], It
         nonlocal reported
         if more or time.monotonic() - reported > REPORT_SECONDS:
             steps = {"step": progress.step, "steps": progress.epochs * feed.steps_per_epoch}
-            storage.write_json(run.network(job.key, name), {**more, **steps, "history": progress.history})
+            record = {"history": progress.history, "notes": trainer.notes()}
+            storage.write_json(run.network(job.key, name), {**more, **steps, **record})
             reported = time.monotonic()
 
     finished = fit(
@@ -130,11 +132,14 @@ def fit_network(job: FitJob, at_once: int = 1) -> None:
             return
         except (TrainingFailedError, RayActorError) as error:
             causes = _causes(error)
+        except KeyboardInterrupt:
+            remove_cache(job.feed.cache)  # at once on this machine. Each worker's goes when Ray ends that worker
+            raise
         if isinstance(causes[0], WorkerGroupStartupTimeoutError):
             say("Waiting for the cluster to free or add the training workers' CPUs and GPUs.")
             continue
         _raise_if_lasting(causes)
-        step = (job.run.read("networks", job.key, "progress.json") or {}).get("step", 0)
+        step = (job.run.read_rebuildable("networks", job.key, "progress.json") or {}).get("step", 0)
         failures, furthest = 1 if step > furthest else failures + 1, max(step, furthest)
         reason = f"{type(causes[0]).__name__}: {causes[0]}"
         if failures >= RESTARTS:
@@ -157,8 +162,14 @@ def _raise_if_lasting(causes: list[BaseException]) -> None:
             raise cause from None
         if isinstance(cause, ImportError):
             raise OmtsegError(f"A training worker could not start: {cause}. {SAME_SOFTWARE}")
-        if isinstance(cause, torch.OutOfMemoryError):
-            raise OmtsegError("A GPU ran out of memory. Lower the batch, or share it among more train.workers.")
+
+
+def _out_of_memory(job: FitJob) -> OmtsegError:
+    key = "net0.batch" if job.net0 else "train.batch"
+    return OmtsegError(
+        f"A GPU ran out of memory with {key}={job.feed.schedule.batch}. Run the command again with a lower one, or "
+        "share it among more train.workers. The shards are kept."
+    )
 
 
 def _fit_on_ray(job: FitJob, at_once: int) -> None:
@@ -207,15 +218,11 @@ def _work(job: FitJob, cpus: int, gpus: int) -> None:
 def _fit_and_tidy(
     job: FitJob, device: torch.device, batches_from: Callable[[int], Iterator[Batch]] | None = None
 ) -> None:
-    # This node's other workers remove it at the same time. It stays after a lost peer, for the restart.
-    tidy = partial(shutil.rmtree, job.feed.cache, ignore_errors=True)
+    remote = storage.is_remote(job.run.folder)
     try:
-        fit_here(job, device, batches_from)
-    except (OmtsegError, KeyboardInterrupt):
-        tidy()
-        raise
+        with temporary_cache(job.feed.cache) if remote else nullcontext():
+            fit_here(job, device, batches_from)
+    except torch.OutOfMemoryError:
+        raise _out_of_memory(job) from None
     except FileNotFoundError as error:
-        if job.feed.cache in str(error):
-            raise  # another run on this node finished and took its copies with it, which a restart mends
         raise OmtsegError(f"A file was removed during training ({error}). Run the command again.") from None
-    tidy()

@@ -9,6 +9,7 @@ import torch
 
 from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
+from omtseg.config.stored import hashed_values
 from omtseg.data import shards, storage
 from omtseg.data.case import read_case
 from omtseg.data.samples import training_samples, validation_sample, variants
@@ -16,13 +17,15 @@ from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.infer.segmenter import locate
 from omtseg.infer.work import Work
-from omtseg.jobs.check import Entry, content_key
+from omtseg.jobs.check import Entry, version_of
 from omtseg.jobs.fanout import LOST, explain, fan_out
 from omtseg.jobs.run import Run
 from omtseg.jobs.study import note
 from omtseg.models import weights
 from omtseg.models.assembly import Network, loaded, one_thread
 from omtseg.report import Status, require_shared
+
+SAMPLES_VERSION = 1  # raise it only when samples that exist must not be used: that trains every run again
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Recipe:
         """Everything that the samples depend on, and nothing else, so that sweeps share all that they can."""
         settings, view = self.settings, build_view(self.settings)
         focused = self.net0 is not None
-        common = [shards.FORMAT, settings.data, settings.view.name, view.identity(focused)]
+        common = [SAMPLES_VERSION, hashed_values(settings)["data"], settings.view.name, view.identity(focused)]
         if self.net0 is not None:
             common += [storage.name(self.net0), settings.net0.threshold, settings.net0.gammas[0]]
         if validation:
@@ -67,6 +70,23 @@ def shard_paths(run: Run, recipe: Recipe, entries: Sequence[Entry], *, validatio
     return tuple(storage.join(folder, f"{entry.key}.parquet") for entry in entries)
 
 
+def missing_shards(paths: Sequence[str]) -> set[str]:
+    folders = {storage.parent(path) for path in paths}
+    return set(paths) - {path for folder in folders for path in storage.list_files(folder)}
+
+
+def remove_damaged(paths: Sequence[str]) -> int:
+    """Read each of these shards that exists, remove those that are damaged, and return how many are now missing."""
+    there = sorted(set(paths) - missing_shards(paths))
+    return len(set(paths)) - sum(fan_out(_keep_if_whole, there, "Verifying shards", seconds_each=0.05))
+
+
+def _keep_if_whole(path: str) -> bool:
+    if not (whole := shards.is_whole(path)):
+        storage.remove(path)
+    return whole
+
+
 def write_shards(
     run: Run, recipe: Recipe, training: Sequence[Entry], validation: Sequence[Entry] = ()
 ) -> list[dict[str, str]]:
@@ -75,7 +95,7 @@ def write_shards(
     for entries, validating in ((training, False), (validation, True)):
         present = storage.list_files(run.shards(recipe.key(validation=validating)))
         for entry, path in zip(entries, shard_paths(run, recipe, entries, validation=validating), strict=True):
-            if not (path in present and shards.is_whole(path)):
+            if path not in present:
                 tasks[path] = _Task(entry, path, validating)
     view = build_view(recipe.settings)
     maps = len(variants(view, recipe.gammas, focused=recipe.net0 is not None)) + (recipe.net0 is not None)
@@ -96,7 +116,7 @@ def _write_shard(run: Run, recipe: Recipe, task: _Task) -> dict[str, str] | None
     try:
         with one_thread():
             case = read_case(files, settings.data.modalities, with_labels=True)
-            if content_key(files, with_label=True) != task.entry.key:
+            if version_of(files) != task.entry.version:
                 raise InputError("its files changed while the run was reading them. Run the command again.")
             work = Work.start(case, settings, members=1)
             located = None

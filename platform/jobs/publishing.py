@@ -13,8 +13,11 @@ from omtseg.data import storage
 from omtseg.data.case import Case, read_case
 from omtseg.data.files import CaseFiles
 from omtseg.data.labels import REGIONS
+from omtseg.data.outputs import OutputFolder
 from omtseg.infer.result import Segmentation
 from omtseg.jobs.check import Entry
+from omtseg.jobs.fanout import explain
+from omtseg.jobs.progress import say
 from omtseg.jobs.run import Run
 from omtseg.jobs.segmenting import Row, Segmenting
 from omtseg.jobs.stages import Fold
@@ -23,7 +26,6 @@ from omtseg.models import saved, weights
 from omtseg.models.card import model_card
 from omtseg.models.fit import region_dice
 from omtseg.models.saved import Description, Scores, Training
-from omtseg.report import figure_path
 from omtseg.report.figures import case_figure
 
 POOLED_SCHEME = "brats2023"
@@ -40,10 +42,13 @@ class _Scoring(Segmenting):
         case = result.case
         assert case.depth is not None and case.region_voxels is not None
         if self.figures:
-            picture = case_figure(
-                case.image[0], case.spacing_mm, result.depth, case.depth, result.cube, result.cube_depth
-            )
-            storage.write_bytes(figure_path(self.figures, case.name), picture)
+            try:
+                picture = case_figure(
+                    case.image[0], case.spacing_mm, result.depth, case.depth, result.cube, result.cube_depth
+                )
+                OutputFolder(self.figures).write(f"figures/{case.name}.jpg", picture)
+            except Exception as error:  # the scores stand without their picture
+                say(f"{case.name} has no picture: {explain(error)}")
         dice = region_dice(torch.from_numpy(result.depth), torch.from_numpy(case.depth), case.region_voxels)
         scores = {f"dice_{region}": round(score, 4) for region, score in zip(REGIONS, dice, strict=True)}
         return {"case": case.name, **scores, "doubt": result.row["doubt"]}
@@ -88,7 +93,7 @@ def score_model(
     """Score a model once; later calls read the result. `data` is its weights file, if that is not yet in `folder`."""
     run = study.run
     memo = ("scores", key_of(model.id, [(entry.files.name, entry.key) for entry in entries], figures) + ".json")
-    rows: list[Row] | None = run.read(*memo) if entries else []
+    rows: list[Row] | None = run.read_rebuildable(*memo) if entries else []
     if rows is None:
         if data is not None:
             storage.write_bytes(storage.join(folder, model.weights), data)
@@ -109,19 +114,34 @@ def mean_scores(rows: Sequence[Row], prefix: str = "") -> Scores:
 
 
 def publish(run: Run, description: Description, data: bytes) -> None:
-    """Keep the model for good under models/<id>, and make RUN/model a copy of it."""
-    latest, card = run.path("model"), model_card(description)
-    earlier = saved.read_description(latest) if storage.exists(storage.join(latest, saved.DESCRIPTION)) else None
+    """Keep the model for good under models/<id>, and make RUN/model a copy of it. Damaged files of it are mended."""
+    earlier = _description_in(run, "model")
     if earlier and earlier.id != description.id:
-        for path in sorted(storage.list_files(latest), key=lambda path: path.endswith(saved.DESCRIPTION)):
-            kept = run.path("models", earlier.id, path.removeprefix(latest).lstrip("/"))
-            if not storage.exists(kept):
-                storage.write_bytes(kept, storage.read_bytes(path))
-    for folder in (run.path("models", description.id), latest):
-        whole = all(storage.exists(storage.join(folder, name)) for name in (saved.DESCRIPTION, description.weights))
-        there = saved.read_description(folder) if whole else None
+        _archive(run, earlier)
+    for name in (f"models/{description.id}", "model"):
+        there = _description_in(run, name)
         # New held-out cases change a model's scores, and nothing else about it.
-        if there is None or (there.id, there.scores) != (description.id, description.scores):
-            saved.write_model(folder, description, data, card)
+        current = there is not None and (there.id, there.scores) == (description.id, description.scores)
+        card = f"{name}/{saved.CARD}"
+        if not current or run.outputs.read(card) is None:
+            run.outputs.write(card, model_card(there if there and current else description).encode())
+        if not (current and weights.is_whole(run.path(name, description.weights))):
+            saved.write_model(run.path(name), there if there and current else description, data)
     if earlier and earlier.weights != description.weights:
-        storage.remove(storage.join(latest, storage.name(earlier.weights)))
+        storage.remove(run.path("model", storage.name(earlier.weights)))
+
+
+def _description_in(run: Run, name: str) -> Description | None:
+    """None where there is none, or only a damaged one. Other JSON of that name is refused, and so left alone."""
+    if run.read_rebuildable(name, saved.DESCRIPTION) is None:
+        return None
+    return saved.read_description(run.path(name))
+
+
+def _archive(run: Run, earlier: Description) -> None:
+    """Complete models/<id> from RUN/model, which a user may have put there, before it is replaced."""
+    for name in (storage.name(earlier.weights), saved.CARD, saved.DESCRIPTION):
+        source, kept = run.path("model", name), run.path("models", earlier.id, name)
+        sound = weights.is_whole(kept) if name.endswith(".safetensors") else storage.exists(kept)
+        if not sound and storage.exists(source):
+            storage.write_bytes(kept, storage.read_bytes(source))

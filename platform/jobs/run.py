@@ -1,5 +1,6 @@
 """The RUN folder: where things lie in it, and the settings that it began with."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from typing import Any
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
+from omtseg.config.stored import stored_settings
 from omtseg.data import storage
+from omtseg.data.outputs import OutputFolder
 from omtseg.errors import InputError
 from omtseg.jobs import cluster
 
@@ -61,6 +64,7 @@ class Run:
 
     def __init__(self, folder: str) -> None:
         self.folder = storage.absolute(folder)
+        self.outputs = OutputFolder(self.folder)  # for the files that a user reads, and so may edit
 
     def path(self, *names: str) -> str:
         return storage.join(self.folder, *names)
@@ -80,6 +84,12 @@ class Run:
             return storage.read_json(self.path(*names))
         return None
 
+    def read_rebuildable(self, *names: str) -> Any:
+        """A JSON file's content, or None if it is absent or damaged."""
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads(storage.read_bytes(self.path(*names)))
+        return None
+
     def record(self) -> dict[str, Any]:
         """What the run began with: `settings`, `training` (whether that began), and the starting model `init`."""
         record: dict[str, Any] = self.read("run.json") or {}
@@ -94,26 +104,34 @@ class Run:
 
     def settings(self) -> Settings | None:
         record = self.record()
-        return Settings.model_validate(record["settings"]) if record else None
+        return stored_settings(record["settings"]) if record else None
 
-    def begin(self, settings: Settings, *, training: bool, **facts: Any) -> None:
-        """Store the settings and other facts. Once training has begun, refuse any that differ."""
+    def is_unfinished(self) -> bool:
+        """Whether training began, and has not yet led to a model."""
         record = self.record()
-        if record.get("training"):
-            changed = layers.differences(Settings.model_validate(record["settings"]), settings)
-            changed |= {name: (record.get(name), now) for name, now in facts.items() if record.get(name) != now}
-            listed = [
-                f"{key} was {old} and is now {new}" for key, (old, new) in changed.items() if key not in PLACEMENT_KEYS
-            ]
-            if listed:
-                raise InputError(
-                    f"{self.folder} keeps the settings that it began with, but {'; '.join(listed)}. "
-                    "Leave the settings out to continue this run, or choose a new RUN folder."
-                )
+        unfinished = record.get("unfinished")
+        if unfinished is None:  # the first release did not say
+            unfinished = not storage.exists(self.path("model", "model.json"))
+        return bool(record.get("training") and unfinished)
+
+    def changes(self, settings: Settings) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each setting that differs from those with which training began."""
+        before = self.settings() if self.record().get("training") else None
+        changed = layers.differences(before, settings) if before else {}
+        return {key: values for key, values in changed.items() if key not in PLACEMENT_KEYS}
+
+    def refuse(self, changes: Mapping[str, tuple[Any, Any]], keeper: str) -> None:
+        if listed := [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items()]:
+            raise InputError(
+                f"{keeper} keeps the settings that it began with, but {'; '.join(listed)}. "
+                "Leave those out to continue this run, or choose a new RUN folder."
+            )
+
+    def begin(self, settings: Settings, training: bool = False) -> None:
+        """Store the settings. Once training has begun, refuse any that differ."""
+        self.refuse(self.changes(settings), self.folder)
         self.check_split(settings)
-        values = settings.model_dump(mode="json")
-        record |= {"format": FORMAT, "settings": values, "training": training or record.get("training", False), **facts}
-        storage.write_json(self.path("run.json"), record)
+        self.remember(settings=settings.model_dump(mode="json"))
 
     def check_split(self, settings: Settings) -> None:
         """Patients never move, so a new share would be recorded and not obeyed."""
@@ -124,7 +142,8 @@ class Run:
 
     def remember(self, **options: Any) -> None:
         """Store options that a later command need not repeat."""
-        storage.write_json(self.path("run.json"), self.record() | options)
+        record = self.record() or {"format": FORMAT, "case_keys": "content", "training": False}
+        storage.write_json(self.path("run.json"), record | options)
 
 
 def clean(folder: str) -> int:

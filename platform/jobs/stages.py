@@ -10,18 +10,22 @@ from typing import Any
 
 from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
+from omtseg.config.stored import hashed_values
 from omtseg.data import storage
-from omtseg.data.feed import Feed, cache_folder
+from omtseg.data.feed import Feed
+from omtseg.data.shard_cache import cache_folder
 from omtseg.data.views import build_view
-from omtseg.errors import InputError
+from omtseg.errors import InputError, OmtsegError
 from omtseg.jobs import cluster
 from omtseg.jobs.fitting import STAGE_FORMAT, FitJob, fit_network
-from omtseg.jobs.prepare import Recipe, shard_paths, write_shards
+from omtseg.jobs.mending import mend_network
+from omtseg.jobs.prepare import Recipe, missing_shards, remove_damaged, shard_paths, write_shards
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import PLACEMENT_KEYS
 from omtseg.jobs.study import Study, listed
 from omtseg.jobs.watching import watching
 from omtseg.models import weights
+from omtseg.models.checkpoints import Checkpoints
 from omtseg.models.saved import Member, ranked
 
 
@@ -30,6 +34,7 @@ class Stage:
     key: str
     weights: str | None  # None while the network is unfinished
     history: list[dict[str, Any]]
+    notes: list[str]  # what went wrong in training, and was mended
 
 
 @dataclass(frozen=True)
@@ -81,12 +86,23 @@ class Pipeline:
         if net0 is None:
             return False
         paths = shard_paths(self.study.run, self._recipe(False, net0), self.study.training(self.fold), validation=False)
-        return set(paths) <= storage.list_files(storage.parent(paths[0])).keys()
+        return not missing_shards(paths)
+
+    def finished_keys(self) -> list[str]:
+        """The keys of the finished networks, in order."""
+        keys: list[str] = []
+        net0 = None
+        for for_net0 in (True, False)[-build_view(self.settings).phases :]:
+            if (net0 := self._saved(self._key(for_net0, net0))) is None:
+                break
+            keys.append(net0.key)
+        return keys
 
     def _so_far(self, key: str) -> Stage:
-        return self._saved(key) or Stage(
-            key, None, (self.study.run.read("networks", key, "progress.json") or {}).get("history", [])
-        )
+        if saved := self._saved(key):
+            return saved
+        progress = self.study.run.read_rebuildable("networks", key, "progress.json") or {}
+        return Stage(key, None, progress.get("history", []), progress.get("notes", []))
 
     def _exclusive(self, key: str) -> AbstractContextManager[None]:
         return cluster.exclusive(key_of(self.study.run.folder, key)) if self.at_once > 1 else nullcontext()
@@ -102,23 +118,20 @@ class Pipeline:
         return (net0.weights, "best0") if net0 and net0.weights and self.settings.train.warm_start else None
 
     def _key(self, for_net0: bool, net0: Stage | None) -> str:
-        settings, train, recipe = self.settings, self.settings.train, self._recipe(for_net0, net0)
+        values, recipe = hashed_values(self.settings), self._recipe(for_net0, net0)
         if for_net0:
-            own = [settings.net0.model_dump(exclude={"threshold"}), train.seed, train.precision]
+            own = [_without(values["net0"], ["threshold"]), values["train"]["seed"], values["train"]["precision"]]
         else:
-            own = [
-                train.model_dump(exclude={key.removeprefix("train.") for key in PLACEMENT_KEYS}),
-                settings.loss,
-                settings.loss_options,
-            ]
+            placement = [key.removeprefix("train.") for key in PLACEMENT_KEYS]
+            own = [_without(values["train"], placement), values["loss"], values["loss_options"]]
         start = self._start(for_net0, net0)
         training, validation = self.study.fitted_on(self.fold, for_net0)
         return key_of(
             STAGE_FORMAT,
             for_net0,
             own,
-            [recipe.key(validation=False), recipe.key(validation=True), settings.network, settings.augment],
-            [settings.view.foreground, settings.view.overlap],
+            [recipe.key(validation=False), recipe.key(validation=True), values["network"], values["augment"]],
+            [values["view"]["foreground"], values["view"]["overlap"]],
             [entry.key for entry in training],
             [] if for_net0 else [entry.key for entry in validation],  # they choose its checkpoints
             start and (storage.name(start[0]), start[1]),
@@ -126,8 +139,12 @@ class Pipeline:
 
     def _saved(self, key: str) -> Stage | None:
         run = self.study.run
-        manifest = run.read("networks", key, "stage.json")
-        return Stage(key, run.network(key, manifest["weights"]), manifest["history"]) if manifest else None
+        if key not in self.study.sound_networks:
+            mend_network(run, key)
+        if (manifest := run.read("networks", key, "stage.json")) is None:
+            return None
+        self.study.sound_networks.add(key)
+        return Stage(key, run.network(key, manifest["weights"]), manifest["history"], manifest.get("notes", []))
 
     def _stage(self, for_net0: bool, net0: Stage | None, until: float) -> Stage:
         key = self._key(for_net0, net0)
@@ -139,10 +156,10 @@ class Pipeline:
         if self._key(for_net0, net0) != key:  # a stage is named by its cases, and some were left out
             return self._stage(for_net0, net0, until)
         if (stage := self._so_far(key)).weights:
-            storage.remove(self.study.run.checkpoint(key))
+            Checkpoints(self.study.run.checkpoint(key)).remove()
         return stage
 
-    def _fit(self, key: str, for_net0: bool, net0: Stage | None, until: float) -> None:
+    def _fit(self, key: str, for_net0: bool, net0: Stage | None, until: float, *, mended: bool = False) -> None:
         study, run, recipe = self.study, self.study.run, self._recipe(for_net0, net0)
         training, validation = study.fitted_on(self.fold, for_net0)
         if not training:
@@ -162,7 +179,22 @@ class Pipeline:
         held_out = shard_paths(run, recipe, validation, validation=True)
         job = FitJob(run, key, feed, held_out, for_net0, self._start(for_net0, net0), study.trust_code, until)
         name = ("Net0" if for_net0 else "main") + ("" if self.fold is None else f" fold {self.fold}")
-        with watching(run, key, name, schedule.epochs * feed.steps_per_epoch):
-            fit_network(job, self.at_once)
-        if (stage := self._saved(key)) and len(stage.history) < schedule.epochs:
+        try:
+            with watching(run, key, name, schedule.epochs * feed.steps_per_epoch):
+                fit_network(job, self.at_once)
+        except OmtsegError as error:
+            # Training removes a shard that it finds damaged. Others may be too, so all are read before it goes on.
+            if mended or isinstance(error, storage.OutageError) or not missing_shards([*shards, *held_out]):
+                raise
+            say(f"{remove_damaged([*shards, *held_out])} shard(s) are damaged or gone, and are written again.")
+            self._fit(key, for_net0, net0, until, mended=True)
+            return
+        stage = self._so_far(key)
+        for message in stage.notes:
+            say(message)
+        if stage.weights and len(stage.history) < schedule.epochs:
             say(f"{name} had time for {len(stage.history)} of {schedule.epochs} epochs, because of max_minutes.")
+
+
+def _without(values: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}

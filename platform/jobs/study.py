@@ -2,18 +2,18 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data import storage
 from omtseg.data.splits import Splits, make_splits
-from omtseg.data.survey import CaseSummary
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.jobs.check import Entry, Reading, check
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import Run
+from omtseg.jobs.survey_cache import SurveyCache, etag_names
 from omtseg.models.saved import Description
 from omtseg.report import Status
 
@@ -30,6 +30,7 @@ class Study:
     skip_bad: bool = False
     # Why a case gave no shard, by (case, fold, whether for Net0). It grows as the stages run.
     unprepared: dict[tuple[str, int | None, bool], str] = field(default_factory=dict)
+    sound_networks: set[str] = field(default_factory=set)  # the keys of those whose files this command has verified
 
     def training(self, fold: int | None) -> list[Entry]:
         return self._ordered(self.splits.train(fold))
@@ -73,10 +74,14 @@ def listed(failures: Sequence[dict[str, str]]) -> str:
 def usable_cases(data: str, run: Run, settings: Settings, reading: Reading, status: Status) -> dict[str, Entry]:
     """The cases that can be trained on. Every other one is added to `status.failures`."""
     modalities = settings.data.modalities
-    memo = ("cache", f"survey-{layers.key_of(modalities, reading.trust)}.json")
-    known = {key: CaseSummary.model_validate(value) for key, value in (run.read(*memo) or {}).items()}
-    checked = check(data, reading, modalities, known=known)
+    cache = SurveyCache(run, modalities, reading.trust)
+    try:
+        checked = check(data, reading, modalities, cache=cache)
+    finally:
+        cache.save()
     status.failures += checked.problems
+    for message in checked.notes:
+        note(status, message)
     usable = {}
     for entry in checked.entries:
         files = entry.files
@@ -88,8 +93,13 @@ def usable_cases(data: str, run: Run, settings: Settings, reading: Reading, stat
             status.failures.append({"case": files.name, "message": message})
         else:
             usable[files.name] = entry
-    if {entry.key for entry in usable.values()} - known.keys():
-        storage.write_json(run.path(*memo), {e.key: e.summary.model_dump(mode="json") for e in usable.values()})
+    earlier_keys = etag_names(run, list(usable.values()))
+    usable = {name: replace(entry, key=earlier_keys.get(entry.key, entry.key)) for name, entry in usable.items()}
+    doubts = [
+        {"case": name, "message": text} for name, entry in usable.items() for text in entry.summary.review_reasons
+    ]
+    if doubts:
+        note(status, f"These cases are used, but deserve a look:{listed(doubts)}")
     for names in checked.duplicates:
         note(status, f"{' and '.join(names)} are the same scan. They stay on one side of the split.")
     return usable

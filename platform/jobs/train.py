@@ -1,16 +1,18 @@
 """`prepare` and `train`: every unfinished stage of a run, up to RUN/model."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data import storage
-from omtseg.data.tables import write_csv
+from omtseg.errors import InputError
 from omtseg.jobs import cluster
 from omtseg.jobs.check import Entry, Reading
 from omtseg.jobs.fine_tuning import fine_tuning_settings, starting_model
 from omtseg.jobs.fitting import capacity, check_workers
-from omtseg.jobs.prepare import check_disk, first_recipe, write_shards
+from omtseg.jobs.prepare import check_disk, first_recipe, remove_damaged, shard_paths, write_shards
 from omtseg.jobs.publishing import assemble, mean_scores, publish, score_folds, score_model
 from omtseg.jobs.run import Choices, Run
 from omtseg.jobs.segmenting import Row
@@ -35,13 +37,15 @@ def prepare(data: str, folder: str, choices: Choices = Choices(), reading: Readi
     reading = remembered(reading, run.record())
     if ":" not in settings.network.name:  # a user's own class is imported only to train it
         check_settings(settings, trust_code=False)
-    run.begin(settings, training=False)
+    run.begin(settings)
     with recording(run.folder, "prepare", settings.model_dump(mode="json")) as status:
         if entries := list(usable_cases(data, run, settings, reading, status).values()):
             settings = with_spacing(settings, entries)
             check_disk(run, settings, entries, 0, status)
             run.remember(labels=reading.labels, channels=reading.channels)
-            status.failures += write_shards(run, first_recipe(settings), entries)
+            recipe = first_recipe(settings)
+            remove_damaged(shard_paths(run, recipe, entries, validation=False))
+            status.failures += write_shards(run, recipe, entries)
         return status.failures
 
 
@@ -75,8 +79,14 @@ def train(
     trust_code = trust_code or choices.names(settings.network.name)
     check_settings(settings, trust_code=trust_code)
     check_workers(settings)
-    facts = {"init": start[1].id if start else None}
-    run.begin(settings, training=False, **(facts if record.get("training") else {}))
+    init_id = start[1].id if start else None
+    if record.get("training") and record.get("init") != init_id:
+        run.refuse({"init": (record.get("init"), init_id)}, run.folder)
+    # An unfinished run may take new settings, once it is known which of its networks they would change.
+    changes = run.changes(settings) if run.is_unfinished() else {}
+    run.check_split(settings)
+    if not changes:
+        run.begin(settings)
 
     with recording(run.folder, "train", settings.model_dump(mode="json")) as status:
         folds = (run.read("splits.json") or {}).get("folds", 0) if folds is None else folds
@@ -85,6 +95,8 @@ def train(
         study.splits.train(fold)  # refuses a fold that does not exist
         fitted = with_spacing(settings, study.training(None))
         numbers: list[int | None] = [*range(study.splits.folds)] or [None]
+        if changes:
+            _accept_changes(study, fitted, changes, numbers, status)
         chosen = numbers if fold is None else [fold]
         unfinished = [number for number in chosen if Pipeline(study, fitted, number).finished() is None]
         at_once = 1
@@ -92,8 +104,15 @@ def train(
             unmapped = sum(not Pipeline(study, fitted, number).has_phase_two_shards() for number in unfinished)
             check_disk(run, fitted, [*study.training(None), *study.validation(None)], unmapped, status)
             at_once = min(len(unfinished), capacity(fitted))
-        run.begin(settings, training=True, **facts)
-        run.remember(init_path=init, labels=reading.labels, channels=reading.channels)
+        run.remember(
+            settings=settings.model_dump(mode="json"),
+            training=True,
+            unfinished=bool(unfinished) or run.is_unfinished(),
+            init=init_id,
+            init_path=init,
+            labels=reading.labels,
+            channels=reading.channels,
+        )
         save_splits(study)
         pipelines = [Pipeline(study, fitted, number, at_once) for number in unfinished]
         try:
@@ -107,9 +126,38 @@ def train(
             status.failures += [{"case": case, "message": message} for case, message in unprepared.items()]
             history = [row for number in numbers for row in Pipeline(study, fitted, number).history()]
             if history:
-                write_csv(run.path("history.csv"), history)
+                run.outputs.write_csv("history.csv", history)
         finished = [done for number in numbers if (done := Pipeline(study, fitted, number).finished())]
+        status.notes += [text for done in finished for stage in (done.net0, done.main) if stage for text in stage.notes]
         return _conclude(study, fitted, finished, len(numbers), history, status)
+
+
+def _accept_changes(
+    study: Study, settings: Settings, changes: dict[str, tuple[Any, Any]], folds: list[int | None], status: Status
+) -> None:
+    """Refuse the new settings that would change a phase which every fold has finished."""
+
+    def finished_keys(values: Settings) -> list[list[str]]:
+        fitted = with_spacing(values, study.training(None))
+        return [Pipeline(study, fitted, fold).finished_keys() for fold in folds]
+
+    before = study.run.settings()
+    assert before is not None
+    earlier = finished_keys(before)
+    phases = min(map(len, earlier))
+
+    def keeps_finished_phases(values: Settings) -> bool:
+        return all(now[:phases] == then[:phases] for now, then in zip(finished_keys(values), earlier, strict=True))
+
+    if phases and not keeps_finished_phases(settings):
+        culprits = dict(changes)
+        for key, (_, new) in changes.items():
+            with suppress(InputError):  # some settings are valid only together
+                if keeps_finished_phases(layers.apply(before, {key: new})):
+                    del culprits[key]
+        study.run.refuse(culprits or changes, f"A finished network of {study.run.folder}")
+    described = ", ".join(f"{key} is now {new} and was {old}" for key, (old, new) in changes.items())
+    note(status, f"The run takes new settings: {described}. A network that they affect starts from its beginning.")
 
 
 def remembered(reading: Reading, record: dict[str, Any]) -> Reading:
@@ -149,7 +197,7 @@ def _conclude(
                 scores[f"{split} before fine-tuning"] = mean_scores(part, "before_")
             scores[split] = mean_scores(part)
     if rows:
-        write_csv(run.path("validation.csv"), rows)
+        run.outputs.write_csv("validation.csv", rows)
     last_rows = {(row["fold"], row["network"]): row for row in history}.values()
     waited = sum(row["data_wait_seconds"] for row in last_rows) / sum(row["seconds"] for row in last_rows)
     note(status, f"Training waited for data {waited:.1%} of the time.")
@@ -158,4 +206,5 @@ def _conclude(
         return Trained(None, scores, unscored)
     description, data = assemble(study, settings, folds)
     publish(run, description.model_copy(update={"scores": scores, "versions": status.versions}), data)
+    run.remember(unfinished=False)
     return Trained(run.path("model"), scores, unscored)

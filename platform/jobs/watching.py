@@ -30,7 +30,7 @@ def watching(run: Run, key: str, name: str, steps: int) -> Iterator[None]:
                 last = done.wait(POLL_SECONDS)
                 # Trouble with storage is for the training itself to report.
                 with suppress(OmtsegError, OSError):
-                    if state := run.read("networks", key, "progress.json"):
+                    if state := run.read_rebuildable("networks", key, "progress.json"):
                         history = state["history"]
                         update(state["step"], _remark(history), state["steps"])
                         if last or time.monotonic() - written_at > CURVE_SECONDS:

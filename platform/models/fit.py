@@ -5,17 +5,16 @@ Every worker runs it. It needs only a source of batches, so it runs with or with
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omtseg.data import storage
 from omtseg.data.feed import Batch
 from omtseg.data.labels import REGIONS
 from omtseg.data.views import View, build_view
 from omtseg.models.assembly import Network
+from omtseg.models.checkpoints import Checkpoints
 from omtseg.models.distributed import gathered, rank_and_world
 from omtseg.models.optimisers import learning_rate
 from omtseg.models.trainer import Progress, Trainer
@@ -78,14 +77,14 @@ def fit(
         until: pause after this share of the schedule.
     """
     leader = rank_and_world()[0] == 0
-    saved = None
-    if leader:
-        with suppress(FileNotFoundError):
-            saved = storage.read_bytes(checkpoint)
+    checkpoints = Checkpoints(checkpoint)
     # One reader, so that workers cannot resume from different checkpoints.
-    if (saved := gathered(saved)[0]) is not None:
-        trainer.resume(saved, checkpoint)
+    if (saved := gathered(checkpoints.latest() if leader else None)[0]) is not None:
+        trainer.resume(saved)
     del saved
+    trainer.progress.notes += [
+        f"{path} was damaged, so training went on from step {trainer.progress.step}." for path in checkpoints.damaged
+    ]
     progress, schedule = trainer.progress, trainer.schedule
 
     def reached(share: float) -> bool:
@@ -110,8 +109,9 @@ def fit(
             _end_epoch(trainer, steps_per_epoch, rate, validation, select, until)
         if progress.seconds - saved_at >= CHECKPOINT_SECONDS or reached(until):
             saved_at = progress.seconds
+            state = trainer.checkpoint()  # on every worker, so that all of them stop if it is not finite
             if leader:
-                storage.write_bytes(checkpoint, trainer.checkpoint())
+                checkpoints.save(state)
         if leader and on_progress is not None:
             on_progress(progress)
     return reached(1.0)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
+from omtseg.config.stored import changed_values, stored_settings
 from omtseg.data import storage
 from omtseg.errors import InputError
 from omtseg.models import weights
@@ -50,9 +51,10 @@ class Description(BaseModel):
     @property
     def id(self) -> str:
         """Names what the model predicts: the same id means the same masks."""
-        return key_of(
-            self.weights, self.settings.model_dump(mode="json", exclude={"train", "split"}, exclude_defaults=True)
-        )[:12]
+        values = {
+            name: value for name, value in changed_values(self.settings).items() if name not in ("train", "split")
+        }
+        return key_of(self.weights, values)[:12]
 
 
 def encode_members(members: Sequence[Member]) -> bytes:
@@ -76,14 +78,18 @@ def read_description(folder: str) -> Description:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} has model format {version}, and this omtseg reads up to {FORMAT}. Upgrade omtseg.")
     try:
-        return Description.model_validate(values)
-    except ValidationError as error:
+        return Description.model_validate({**values, "settings": stored_settings(values["settings"])})
+    except (ValidationError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} does not describe a model. Copy it again from its source. {error}") from None
 
 
 def read_members(folder: str, description: Description) -> list[Member]:
-    groups = weights.read(storage.join(folder, storage.name(description.weights)))
-    return [Member(groups.get(f"{number}.net0"), ranked(groups, f"{number}.")) for number in range(description.members)]
+    return decode_members(weights.read(storage.join(folder, storage.name(description.weights))))
+
+
+def decode_members(groups: Mapping[str, Weights]) -> list[Member]:
+    count = len({name.partition(".")[0] for name in groups})
+    return [Member(groups.get(f"{number}.net0"), ranked(groups, f"{number}.")) for number in range(count)]
 
 
 def ranked(groups: Mapping[str, Weights], prefix: str = "") -> list[Weights]:
@@ -91,8 +97,8 @@ def ranked(groups: Mapping[str, Weights], prefix: str = "") -> list[Weights]:
     return [groups[name] for rank in range(len(groups)) if (name := f"{prefix}best{rank}") in groups]
 
 
-def write_model(folder: str, description: Description, data: bytes, card: str) -> None:
+def write_model(folder: str, description: Description, data: bytes) -> None:
     """The description goes last, so a reader finds the whole of the old model or of the new."""
-    storage.write_bytes(storage.join(folder, description.weights), data)
-    storage.write_bytes(storage.join(folder, CARD), card.encode())
+    if not weights.is_whole(path := storage.join(folder, description.weights)):
+        storage.write_bytes(path, data)
     storage.write_json(storage.join(folder, DESCRIPTION), description.model_dump(mode="json"))

@@ -5,25 +5,29 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import clip_grad_norm_
 
 from omtseg.config.settings import Schedule, Settings
 from omtseg.data.feed import Batch
-from omtseg.errors import InputError, OmtsegError
+from omtseg.errors import OmtsegError
 from omtseg.models import weights
 from omtseg.models.assembly import Network, Weights, build_loss
 from omtseg.models.augment import augment
-from omtseg.models.distributed import replicated
+from omtseg.models.checkpoints import Checkpoint
+from omtseg.models.distributed import rank_and_world, replicated
 from omtseg.models.optimisers import Optimiser
 
-CHECKPOINT_FORMAT = 1
 MAX_GRADIENT_NORM = 5.0
+# Steps in a row whose gradient is not finite, before training is given up. A float16 loss scale halves at each of
+# them, and may need twenty to find its level.
+MOST_SKIPPED, MOST_SKIPPED_WHILE_SCALING = 5, 30
 
 
 class DivergedError(OmtsegError):
-    """The loss stopped being finite. Starting again from the checkpoint would only repeat it."""
+    """The loss, the gradients or the weights stopped being finite. Starting again would only repeat it."""
 
 
 @dataclass
@@ -36,6 +40,9 @@ class Progress:
     validations: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     best_scores: list[list[float]] = field(default_factory=list)  # for each part, best first
+    skipped_steps: int = 0  # because their gradient was not finite
+    skipped_in_a_row: int = 0
+    notes: list[str] = field(default_factory=list)  # for the user
 
 
 class Trainer:
@@ -57,12 +64,14 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.network.half_type(device) == torch.float16)
         self.progress = Progress(self.schedule.epochs, best_scores=[[] for _ in self.network.parts])
         self.best: list[list[Weights]] = [[] for _ in self.network.parts]
+        self.section = "net0" if net0 else "train"
         self.keep = 1 if net0 else settings.train.keep_best
 
     def step(self, batch: Batch, rate: float) -> float:
         """Augment this worker's share of a batch, and take one step. Returns the whole batch's loss."""
         samples = zip(batch.images.to(self.device), batch.depths.to(self.device), batch.seeds, strict=True)
         images, depths = zip(*(augment(*sample, self.settings.augment) for sample in samples), strict=True)
+        self._seed_dropout()
         self.network.train()
         # A small batch's statistics are not those that prediction uses, so the last epochs train with the latter.
         if len(self.progress.history) >= (1 - self.schedule.frozen_norm) * self.progress.epochs:
@@ -79,22 +88,52 @@ class Trainer:
         self.scaler.scale(loss).backward()
         value = float(loss.detach())
         if not math.isfinite(value):
-            raise DivergedError(f"The loss became {value} at step {self.progress.step}. Lower the learning rate.")
+            raise self._diverged(f"The loss became {value}")
         parts = list(self.optimiser.ready(rate))
         for part in parts:
             self.scaler.unscale_(part)
         norms = [clip_grad_norm_(part.parameters(), MAX_GRADIENT_NORM, foreach=True) for part in self.network.parts]
-        # Clipping spreads a float16 overflow to gradients that the scaler has already passed.
-        if not self.scaler.is_enabled() or torch.stack(norms).isfinite().all():
+        # Workers hold the same averaged gradients, so they skip the same steps.
+        if torch.stack(norms).isfinite().all():
             for part in parts:
                 self.scaler.step(part)
+            self.progress.skipped_in_a_row = 0
+        else:
+            self._skip()
         self.scaler.update()
         self.progress.step += 1
         self.progress.loss_sum += value
         return value
 
+    def _seed_dropout(self) -> None:
+        """Random layers follow the step and the worker, so a resumed run draws what an unbroken one would."""
+        entropy = [self.settings.train.seed, self.progress.step, rank_and_world()[0]]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _skip(self) -> None:
+        progress = self.progress
+        progress.skipped_steps += 1
+        progress.skipped_in_a_row += 1
+        if progress.skipped_in_a_row >= (MOST_SKIPPED_WHILE_SCALING if self.scaler.is_enabled() else MOST_SKIPPED):
+            raise self._diverged(f"The gradient was not finite {progress.skipped_in_a_row} times in a row")
+
+    def _diverged(self, finding: str) -> DivergedError:
+        return DivergedError(
+            f"{finding} at step {self.progress.step}. Run the command again with a lower rate, such as "
+            f"--set {self.section}.learning_rate={self.schedule.learning_rate / 3:.2g}. The shards are kept."
+        )
+
+    def _require_finite_weights(self) -> None:
+        """An optimiser's step or a batch norm's statistics can overflow even when the loss and gradient do not."""
+        if not weights.are_finite(self.network.state_dict()):
+            raise self._diverged("The weights were no longer finite")
+
     def offer(self, scores: Sequence[float]) -> None:
         """Keep each part's present weights if its score is among its best. A tie goes to the later."""
+        self._require_finite_weights()
         for number, (part, score) in enumerate(zip(self.network.parts, scores, strict=True)):
             ranking, kept = self.progress.best_scores[number], self.best[number]
             place = sum(earlier > score for earlier in ranking)
@@ -103,26 +142,28 @@ class Trainer:
             kept.insert(place, {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()})
             del ranking[self.keep :], kept[self.keep :]
 
+    def notes(self) -> list[str]:
+        """What the user should know about this training. A float16 loss scale skips steps as a matter of course."""
+        notes = list(self.progress.notes)
+        if self.progress.skipped_steps and not self.scaler.is_enabled():
+            notes.append(f"{self.progress.skipped_steps} step(s) were skipped, because their gradient was not finite.")
+        return notes
+
     def best_weights(self) -> dict[str, Weights]:
         """Whole networks named best0, best1, …"""
         ranks = enumerate(zip(*self.best, strict=True))
         return {f"best{rank}": {name: t for part in parts for name, t in part.items()} for rank, parts in ranks}
 
-    def checkpoint(self) -> bytes:
+    def checkpoint(self) -> Checkpoint:
+        self._require_finite_weights()
         groups = {"network": self.network.state_dict(), "optimiser": self.optimiser.state(), **self.best_weights()}
-        note = {"format": CHECKPOINT_FORMAT, "progress": asdict(self.progress), "scaler": self.scaler.state_dict()}
-        return weights.encode(groups, note)
+        values = {"progress": asdict(self.progress), "scaler": self.scaler.state_dict()}
+        return Checkpoint(self.progress.step, groups, values)
 
-    def resume(self, data: bytes, path: str) -> None:
-        """Continue from a checkpoint. A damaged one is passed over, as it can be rebuilt."""
-        try:
-            groups, note = weights.decode(data, path)
-        except InputError:
-            return
-        if note["format"] != CHECKPOINT_FORMAT:
-            raise InputError(f"{path} has checkpoint format {note['format']}, newer than this omtseg. Upgrade omtseg.")
+    def resume(self, checkpoint: Checkpoint) -> None:
+        groups, note = checkpoint.tensors, checkpoint.values
         self.network.load_state_dict(groups["network"])
-        self.optimiser.restore(groups.get("optimiser", {}))
+        self.optimiser.restore(dict(groups.get("optimiser", {})))
         if note["scaler"]:
             self.scaler.load_state_dict(note["scaler"])
         self.progress = Progress(**note["progress"])

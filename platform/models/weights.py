@@ -31,18 +31,30 @@ def decode(data: bytes, path: str) -> tuple[dict[str, dict[str, Tensor]], Any]:
     try:
         tensors = safetensors.torch.load(data)
         note = json.loads(tensors.pop(_NOTE).numpy().tobytes())
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            group, name = key.split("/", 1)
+            groups.setdefault(group, {})[name] = tensor
     except (SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy it again from its source.") from None
-    groups: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors.items():
-        group, name = key.split("/", 1)
-        groups.setdefault(group, {})[name] = tensor
     return groups, note
+
+
+def are_finite(tensors: Mapping[str, Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
 
 
 def file_name(data: bytes) -> str:
     """A name that only these bytes have, so that two writers never mix their files."""
     return f"weights-{hashlib.sha256(data).hexdigest()[:20]}.safetensors"
+
+
+def is_whole(path: str) -> bool:
+    """Whether a file named by `file_name` is there, and unchanged."""
+    try:
+        return file_name(storage.read_bytes(path)) == storage.name(path)
+    except FileNotFoundError:
+        return False
 
 
 def read(path: str) -> dict[str, dict[str, Tensor]]:
@@ -53,4 +65,7 @@ def read(path: str) -> dict[str, dict[str, Tensor]]:
         raise InputError(f"{path} is missing. Copy the whole folder again from its source.") from None
     if file_name(data) != storage.name(path):
         raise InputError(f"{path} was cut short or changed after it was written. Copy it again from its source.")
-    return decode(data, path)[0]
+    groups = decode(data, path)[0]
+    if not all(map(are_finite, groups.values())):
+        raise InputError(f"{path} holds weights that are not numbers: its training diverged. Train it again.")
+    return groups

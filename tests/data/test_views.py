@@ -1,5 +1,10 @@
+import subprocess
+import sys
+import time
+
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 from omtseg.config import layers
@@ -53,7 +58,9 @@ def test_scaling_ignores_the_scanners_gain_and_survives_a_constant_channel(case,
     torch.testing.assert_close(other[0], plain[0])
     assert other.isfinite().all()
     inside = plain[0][case.brain]
-    measured = {"zscore": (inside.mean(), inside.std()), "robust": (inside.median(), 1)}
+    low, high = np.percentile(inside, (10, 90))
+    normal_spread = (high - low) / (scipy.stats.norm.ppf(0.9) - scipy.stats.norm.ppf(0.1))
+    measured = {"zscore": (inside.mean(), inside.std()), "robust": (inside.median(), normal_spread)}
     assert measured.get(scaling, (inside.min(), inside.max())) == pytest.approx((0, 1), abs=0.01)
 
 
@@ -95,22 +102,48 @@ def test_the_cache_of_remote_shards_keeps_to_its_limit(s3_bucket, tmp_path, monk
     remote = tuple(f"{s3_bucket}/{number}" for number in range(4))
     for source, target in zip(numbered_shards(tmp_path, 4), remote, strict=True):
         storage.write_bytes(target, data := storage.read_bytes(source))
-    monkeypatch.setattr("omtseg.data.feed.KEEP_FREE", 0)
+    monkeypatch.setattr("omtseg.data.shard_cache.KEEP_FREE", 0)
     monkeypatch.setenv("OMTSEG_CACHE_GB", str(1.5 * len(data) / 1e9))
     feed = Feed(Settings(), Settings().train, (1.0,), remote, str(tmp_path / "caches/one"))
     assert [int(feed.read(shard)["image"].max()) for shard in remote] == [0, 10, 20, 30]
     assert len(storage.list_files(feed.cache)) == 2
 
 
+def test_a_damaged_copy_never_costs_the_shard_on_s3(s3_bucket, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("omtseg.data.shard_cache.KEEP_FREE", 0)
+    storage.write_bytes(remote := f"{s3_bucket}/1", storage.read_bytes(numbered_shards(tmp_path, 2)[1]))
+    feed = Feed(Settings(), Settings().train, (1.0,), (remote,), str(tmp_path / "caches/one"))
+    feed.read(remote)
+    (copy,) = (tmp_path / "caches/one").iterdir()
+    copy.write_bytes(copy.read_bytes()[:-20])
+    assert int(feed.read(remote)["image"].max()) == 10
+    assert shards.is_whole(remote)
+
+
+def test_cached_shards_go_even_when_their_process_is_killed(tmp_path):
+    folder = tmp_path / "a b; $c"
+    folder.mkdir()
+    (folder / "copy").touch()
+    (tmp_path / "a").touch()
+    script = (
+        "import os, sys; from omtseg.data.shard_cache import temporary_cache as t\nwith t(sys.argv[1]): os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, folder]).returncode == 9
+    deadline = time.monotonic() + 30
+    while folder.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
 def test_damaged_and_newer_shards_are_never_read(tmp_path, monkeypatch):
     numbered_shards(tmp_path, 2)
     cut, altered = tmp_path / "0.parquet", tmp_path / "1.parquet"
     cut.write_bytes(cut.read_bytes()[:-20])
-    assert not shards.is_whole(str(cut))
     data = bytearray(altered.read_bytes())
     data[150] ^= 1
     altered.write_bytes(data)
     for path in (cut, altered):
+        assert not shards.is_whole(str(path))
         with pytest.raises(shards.DamagedShardError):
             shards.read_sample(str(path), 0)
     (path,) = numbered_shards(tmp_path, 1)

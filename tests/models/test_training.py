@@ -1,11 +1,15 @@
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 
 from omtseg.config.settings import AugmentSettings, Schedule
 from omtseg.data.feed import Batch
+from omtseg.errors import InputError
+from omtseg.models import weights
 from omtseg.models.augment import augment
+from omtseg.models.checkpoints import Checkpoints
 from omtseg.models.fit import fit, nested_depth
 from omtseg.models.optimisers import learning_rate
 from omtseg.models.orientations import voting_orientations
@@ -39,13 +43,51 @@ def test_a_resumed_run_ends_exactly_where_an_unbroken_one_does(tmp_path, optimis
     assert not any(torch.equal(before[name], tensor) for name, tensor in unbroken.network.state_dict().items())
 
 
-def test_a_cut_checkpoint_is_rebuilt(tmp_path):
-    path = tmp_path / "checkpoint"
-    fit(trainer(), batches_from, 2, [], str(path), until=0.5)
-    path.write_bytes(path.read_bytes()[:-100])
-    again = trainer()
-    assert fit(again, batches_from, 2, [], str(path))
-    assert [row["epoch"] for row in again.progress.history] == [1, 2, 3]
+def zero_blocks(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes(4096) + data[middle + 4096 :]
+
+
+@pytest.mark.parametrize("damage", [zero_blocks, lambda data: data[:-100], lambda data: b""])
+@pytest.mark.parametrize(("damaged", "resumed_from"), [(1, 2), (2, 0)])
+def test_a_damaged_checkpoint_is_named_and_never_used(tmp_path, damage, damaged, resumed_from):
+    unbroken, again = trainer(), trainer()
+    fit(unbroken, batches_from, 2, [], str(tmp_path / "unbroken"))
+    for until in (0.3, 0.6):
+        fit(trainer(), batches_from, 2, [], str(tmp_path / "broken"), until=until)
+    newest_first = Checkpoints(str(tmp_path / "broken")).paths[::-1]
+    for path in map(Path, newest_first[:damaged]):
+        path.write_bytes(damage(path.read_bytes()))
+    assert fit(again, batches_from, 2, [], str(tmp_path / "broken"))
+    torch.testing.assert_close(again.best_weights(), unbroken.best_weights(), rtol=0, atol=0)
+    assert f"{newest_first[0]} was damaged, so training went on from step {resumed_from}." in again.notes()
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
+    first, second = trainer(), trainer()
+    fit(first, batches_from, 2, [], str(tmp_path / "new"), until=0.5)
+    state = first.checkpoint()
+    for later in ("skipped_steps", "skipped_in_a_row", "notes"):
+        del state.values["progress"][later]
+    (tmp_path / "old").write_bytes(weights.encode(state.tensors, {"format": 1, **state.values}))
+    assert not fit(second, lambda step: pytest.fail("it trained again"), 2, [], str(tmp_path / "old"), until=0.5)
+    torch.testing.assert_close(second.network.state_dict(), first.network.state_dict(), rtol=0, atol=0)
+
+
+def dropout_masks(monkeypatch, rank, steps):
+    monkeypatch.setattr("omtseg.models.trainer.rank_and_world", lambda: (rank, 2))
+    worker, masks = trainer(), []
+    worker.network.register_forward_hook(lambda *_: masks.append(torch.dropout(torch.ones(64), 0.5, True).tolist()))
+    for step in steps:
+        worker.progress.step = step
+        worker.step(next(batches_from(step)), 1e-3)
+    return masks
+
+
+def test_dropout_follows_the_step_and_differs_between_workers(monkeypatch):
+    first, second = dropout_masks(monkeypatch, 0, [0, 1])
+    assert dropout_masks(monkeypatch, 0, [1]) == [second]
+    assert first != second != dropout_masks(monkeypatch, 1, [1])[0]
 
 
 def test_a_time_limit_shortens_the_schedule(tmp_path):
@@ -104,8 +146,36 @@ def test_regions_are_nested():
     assert nested_depth(probabilities, torch.tensor([True] * 4 + [False])).tolist() == [0, 1, 2, 3, 0]
 
 
-def test_a_float16_overflow_skips_the_step_of_every_optimiser():
-    half = trainer(train__precision="float16", train__optimiser="muon")
-    half.network.parts[0].stem.weight.register_hook(lambda gradient: gradient * torch.inf)
-    half.step(next(batches_from(0)), 1e-3)
-    assert all(parameter.isfinite().all() for parameter in half.network.parameters())
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_a_gradient_that_is_not_finite_is_skipped_until_it_persists(precision):
+    poisoned = trainer(train__precision=precision, train__optimiser="muon")
+    before = [parameter.clone() for parameter in poisoned.network.parameters()]
+    poisoned.network.parts[0].stem.weight.register_hook(lambda gradient: gradient * torch.inf)
+    poisoned.step(next(batches_from(0)), 1e-3)
+    with pytest.raises(DivergedError, match=r"gradient was not finite.*train\.learning_rate"):
+        for batch in itertools.islice(batches_from(1), 30):
+            poisoned.step(batch, 1e-3)
+    torch.testing.assert_close(list(poisoned.network.parameters()), before, rtol=0, atol=0)
+
+
+def test_weights_that_are_not_finite_are_never_kept_or_loaded(tmp_path):
+    overflowed = trainer()
+    next(buffer for name, buffer in overflowed.network.named_buffers() if "running_var" in name).fill_(torch.inf)
+    with pytest.raises(DivergedError):
+        fit(overflowed, batches_from, 2, [], str(tmp_path / "a"))
+    assert not list(tmp_path.iterdir())
+    data = weights.encode({"best0": overflowed.network.state_dict()})
+    (path := tmp_path / weights.file_name(data)).write_bytes(data)
+    with pytest.raises(InputError, match="diverged"):
+        weights.read(str(path))
+
+
+def test_muon_takes_pytorchs_step_on_a_cpu_without_bfloat16(monkeypatch):
+    kernels = []
+    for native in (True, False):
+        monkeypatch.setattr("omtseg.models.optimisers.cpu_has_bfloat16", lambda native=native: native)
+        muon = trainer(train__optimiser="muon", train__precision="float32")
+        start = next(iter(muon.optimiser.matrices)).detach().clone()
+        muon.step(next(batches_from(0)), 0.01)
+        kernels.append(next(iter(muon.optimiser.matrices)).detach() - start)
+    assert (kernels[1] - kernels[0]).norm() < 0.05 * kernels[0].norm()

@@ -46,8 +46,9 @@ spec:
                   name: omtseg-s3
                   optional: true # absent when the service account has the bucket's role
             resources:
-              requests: &head-size { cpu: "4", memory: 16Gi, ephemeral-storage: 10Gi }
-              limits: *head-size
+              # A default EKS node has a disk of 20 GiB, and the image takes much of it.
+              requests: { cpu: "4", memory: 16Gi, ephemeral-storage: 2Gi }
+              limits: { cpu: "4", memory: 16Gi }
 
   workerGroupSpecs:
     # Reading, mapping and scoring.
@@ -66,13 +67,12 @@ spec:
             - name: worker
               image: omtseg
               securityContext: *container-security
-              env: [{ name: OMTSEG_CACHE_GB, value: "10" }] # within ephemeral-storage
               envFrom: *credentials
               resources:
-                requests: &cpu-size { cpu: "8", memory: 32Gi, ephemeral-storage: 20Gi }
-                limits: *cpu-size
+                requests: { cpu: "8", memory: 32Gi, ephemeral-storage: 2Gi }
+                limits: { cpu: "8", memory: 32Gi }
 
-    # Training and the networks of prediction. The disk holds the node's cache of shards.
+    # Training and the networks of prediction. The cache of shards takes what disk the node can spare.
     - groupName: gpu
       replicas: 0
       minReplicas: 0
@@ -90,8 +90,7 @@ spec:
             - name: worker
               image: omtseg
               securityContext: *container-security
-              env: [{ name: OMTSEG_CACHE_GB, value: "145" }] # within ephemeral-storage
               envFrom: *credentials
               resources:
-                requests: &gpu-size { cpu: "8", memory: 48Gi, ephemeral-storage: 150Gi, nvidia.com/gpu: "1" }
-                limits: *gpu-size
+                requests: { cpu: "8", memory: 48Gi, nvidia.com/gpu: "1", ephemeral-storage: 2Gi }
+                limits: { cpu: "8", memory: 48Gi, nvidia.com/gpu: "1" }

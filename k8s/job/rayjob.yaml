@@ -4,6 +4,7 @@ metadata:
   name: omtseg
 spec:
   # A retry starts a new cluster and runs the same command, which resumes from the bucket.
+  # Any exit status but 0 causes one, so the commands are told not to fail for a single case.
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60

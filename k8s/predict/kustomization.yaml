@@ -10,4 +10,4 @@ patches:
         path: /spec/entrypoint
         value: >-
           omtseg predict s3://my-bucket/runs/first/model s3://my-bucket/scans s3://my-bucket/masks
-          --device cuda
+          --device cuda --allow-failures

@@ -11,3 +11,4 @@ patches:
         value: >-
           omtseg tune s3://my-bucket/labelled s3://my-bucket/runs/dilation --space dilation
           --preset gpu --set train.device=cuda --set train.workers=1
+          --skip-bad --allow-failures

@@ -21,10 +21,18 @@ def load_mapping(text: bytes, source: str) -> dict[str, Any]:
     except yaml.reader.ReaderError:
         raise InputError(f"{source} is not plain text in UTF-8. Save it again with that encoding.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # PyYAML lets these out of bad scalars
-        raise InputError(f"{source} is not valid YAML: {error}") from None
+        raise InputError(f"{source} is not valid YAML: {error}{_invisible_cause(text)}") from None
     if not isinstance(values, dict | None):
         raise InputError(f"{source} must hold lines of the form `key: value`.")
     return values or {}
+
+
+def _invisible_cause(text: bytes) -> str:
+    for character, name in (("\t", "a tab"), ("\N{NO-BREAK SPACE}", "a no-break space")):
+        if (place := text.find(character.encode())) >= 0:
+            line = len(text[: place + 1].splitlines())
+            return f"\nLine {line} holds {name}. YAML needs plain spaces."
+    return ""
 
 
 class _Extent(NamedTuple):

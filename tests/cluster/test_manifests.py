@@ -18,7 +18,6 @@ import yaml
 
 from omtseg.cli import app
 from omtseg.config import layers
-from omtseg.data.feed import CACHE_GB
 from omtseg.jobs import cluster
 from omtseg.models.assembly import check_settings
 from tests.real_data import REFERENCE
@@ -213,20 +212,20 @@ def test_the_autoscaler_can_work():
     for name, pod in pods.items():
         resources = pod["containers"][0]["resources"]
         assert pod["restartPolicy"] == "Never"
+        # A default EKS node offers under 18 GiB, of which the image takes about half, and may hold several pods.
+        assert int(resources["requests"].pop("ephemeral-storage").removesuffix("Gi")) <= 2
         assert resources["requests"] == resources["limits"]  # Ray sizes itself by the limits
         assert ("nvidia.com/gpu" in resources["limits"]) == (name == "gpu")
 
 
 def test_the_pods_are_told_the_limits_that_they_cannot_see(monkeypatch):
     containers = {name: pod["containers"][0] for name, pod in ray_pods().items()}
-    told = {name: {item["name"]: item["value"] for item in one["env"]} for name, one in containers.items()}
+    told = {item["name"]: item["value"] for item in containers["head"]["env"]}
     expected = []
     for group in workload("cluster")["spec"]["workerGroupSpecs"]:
         limits = containers[group["groupName"]]["resources"]["limits"]
         expected.append((group["maxReplicas"], int(limits["cpu"]), int(limits.get("nvidia.com/gpu", 0))))
-        disk_gb = int(limits["ephemeral-storage"].removesuffix("Gi")) * 2**30 / 1e9
-        assert float(told[group["groupName"]][CACHE_GB]) < disk_gb - 5
-    monkeypatch.setenv(cluster.NODE_GROUPS, told["head"][cluster.NODE_GROUPS])
+    monkeypatch.setenv(cluster.NODE_GROUPS, told[cluster.NODE_GROUPS])
     assert cluster.declared_groups() == expected
 
 
@@ -256,6 +255,7 @@ def test_an_entrypoint_is_a_valid_command_that_its_cluster_can_serve(job):
     assert (executable, verb) == ("omtseg", job)
     given = typer.main.get_command(app).commands[job].make_context(job, words).params
     assert all(given[path].startswith("s3://") for path in given.keys() & {"model", "data", "run", "out"})
+    assert given["allow_failures"] and given.get("skip_bad", True)  # or one bad scan would restart the job
     if job == "predict":
         assert given["device"] == "cuda"
         return

@@ -39,6 +39,12 @@ def test_a_file_that_would_lose_a_value_is_refused(text, complaint):
         parsed(text)
 
 
+@pytest.mark.parametrize(("line", "cause"), [("\tsize: 32", "a tab"), ("  size:\xa032\n  blur: 3", "a no-break space")])
+def test_an_invisible_character_is_named(line, cause):
+    with pytest.raises(InputError, match=f"Line 2 holds {cause}"):
+        parsed(f"omt:\n{line}")
+
+
 def test_a_merge_may_be_overridden_and_a_section_may_be_empty():
     text = "net0: &both {epochs: 3, batch: 4}\ntrain: {epochs: 5, <<: *both}\nomt:\nloss: {dice: 1}\nloss.focal: 2"
     result = layers.apply(Settings(), parsed(text))

@@ -14,7 +14,7 @@ class CaseFiles:
     label: str | None = None
     scheme: str | None = None  # declared, or implied by the release
     patient: str = ""  # the case's name when nothing says more
-    patient_source: str = "case name"  # or "BraTS id", "BIDS id", "folder", "manifest"
+    patient_source: str = "case name"  # or "folder", "manifest", or a kind of id such as "BraTS id"
     split: str | None = None  # "train", "validation" or "test", from a manifest
     channels: tuple[str, ...] | None = None  # the volumes of a 4D file, in order
     twins: dict[str, str] = field(default_factory=dict, hash=False)  # a .nii.gz → the .nii beside it, which must agree
@@ -43,3 +43,4 @@ class Problem:
 class Found:
     cases: list[CaseFiles]
     problems: list[Problem]
+    notes: list[str] = field(default_factory=list)  # about the choice of label files, for whoever uses the labels

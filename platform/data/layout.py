@@ -1,4 +1,4 @@
-"""Group a folder's NIfTI files into cases, by their paths alone.
+"""Group a folder's images into cases, by their paths alone.
 
 A file belongs to the case (folders, id). Folders that only sort files by kind (`flair/`, `imagesTr/`, `anat/`) do not
 count, so that one rule covers a folder per case, a folder per modality, one flat folder, Decathlon, nnU-Net and BIDS.
@@ -6,17 +6,20 @@ count, so that one rule covers a folder per case, a folder per modality, one fla
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from omtseg.data import names, storage
+from omtseg.data import names, releases, storage
 from omtseg.data.files import MODALITIES
 from omtseg.data.names import LABEL, MASK, OTHER
+from omtseg.data.patients import identified
 
 UNNAMED = "unnamed"  # a file whose name gives no sequence: a 4D scan, or a prediction
 
-_IMAGES = re.compile(r"(images?|imgs?|scans|volumes)(?:_?(tr|ts|va|val))?|anat|nifti|nii", re.IGNORECASE)
-_LABELS = re.compile(r"labels_?(tr|ts|va|val)", re.IGNORECASE)
+_IMAGES = re.compile(
+    r"(images?|imgs?|scans|volumes)(?:_?(tr|ts|va|val))?|anat|nifti|nii|images_structural(_unstripped)?", re.IGNORECASE
+)
+_LABELS = re.compile(r"labels_?(tr|ts|va|val)|images_segm", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)_(\d{4})", re.ASCII)
 
 
@@ -27,12 +30,11 @@ class Group:
     folders: tuple[str, ...]
     case: str
     files: dict[str, list[str]] = field(default_factory=dict)
-    patient: str | None = None  # the folder above a time point's folder
     sorted_as_image: bool = False  # it lies in imagesTr/ or the like
 
     @property
     def labels(self) -> list[str]:
-        return self.files.get(LABEL) or self.files.get(MASK, [])
+        return best_files(self.files.get(LABEL) or self.files.get(MASK, []), prefer_nifti=False)
 
     @property
     def named(self) -> list[str]:
@@ -63,10 +65,29 @@ def visible_parts(root: str, path: str) -> list[str] | None:
     return None if any(part.startswith(".") or part.upper() == "__MACOSX" for part in parts) else parts
 
 
-def group_files(root: str, paths: Iterable[str]) -> list[Group]:
+def sorts_files(folder: str) -> bool:
+    """Whether a folder of this name holds one kind of file, and so says nothing about the case."""
+    return bool(_IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder) or names.role_of(folder))
+
+
+def best_files(paths: list[str], *, prefer_nifti: bool) -> list[str]:
+    """Those of `paths` that no other is a better version of. A scan's copy in another format is no better."""
+    if len(paths) < 2:
+        return paths
+    ranks = [(rank_of(path), prefer_nifti and not names.is_nifti(path)) for path in paths]
+    best = min(ranks)
+    return [path for path, rank in zip(paths, ranks, strict=True) if rank == best]
+
+
+def rank_of(path: str) -> releases.Rank:
+    return releases.rank_of(names.image_stem(path) or path)
+
+
+def group_files(root: str, listing: Mapping[str, list[str]]) -> list[Group]:
+    """`listing` gives each path's folders and name below `root`."""
     groups: dict[tuple[tuple[str, ...], str], Group] = {}
-    for path in paths:
-        if (parts := visible_parts(root, path)) and (single := _place(root, parts, path)):
+    for path, parts in listing.items():
+        if single := place(root, parts, path):
             key = (single.folders, names.folded(single.case))
             if key in groups:
                 groups[key].sorted_as_image |= single.sorted_as_image
@@ -81,19 +102,22 @@ def group_files(root: str, paths: Iterable[str]) -> list[Group]:
         _join_series(root, [group for group in neighbours if group.files])
         _adopt_label([group for group in neighbours if group.files])
     _adopt_derivatives(list(groups.values()))
+    _adopt_by_id([group for group in groups.values() if group.files])
     return [group for group in groups.values() if group.files]
 
 
-def _place(root: str, parts: list[str], path: str) -> Group | None:
-    """The group of one file."""
-    stem = names.nifti_stem(parts[-1])
+def place(root: str, parts: list[str], path: str) -> Group | None:
+    """The group of one file, or None if it is neither a scan nor a label."""
+    stem = names.image_stem(parts[-1])
     if stem is None:
         return None
     above = parts[:-1]
-    if above and (outer := names.nifti_stem(above[-1])) is not None:  # unzipping can make a folder of each file
+    if above and (outer := names.image_stem(above[-1])) is not None:  # unzipping can make a folder of each file
         stem, above = outer, above[:-1]
     parsed = names.parse_stem(stem)
     case, role = parsed.case, parsed.role
+    if names.is_slicer_label(parts[-1]):
+        case, role = stem if role == OTHER else case, LABEL
     folders, folder_role, sorted_as_image = [], None, False
     for folder in above:
         if match := _IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder):
@@ -105,8 +129,10 @@ def _place(root: str, parts: list[str], path: str) -> Group | None:
             folders.append(folder)
     if role == MASK and any(names.role_of(word) in MODALITIES for word in re.split(r"[-_. ]", case)[-2:]):
         role = OTHER  # a brain mask named after its scan
+    if role == OTHER and names.is_prob_id(stem) and (folder_role or sorted_as_image):
+        case, role = stem, None  # PROB-002 is an id where the folder says what the file is
     role = role or folder_role or UNNAMED
-    if OTHER in (role, folder_role):
+    if OTHER in (role, folder_role) and not names.is_slicer_label(parts[-1]):
         return None
     group = Group(tuple(folders), case, {role: [path]}, sorted_as_image=sorted_as_image)
     if not case:
@@ -119,7 +145,7 @@ def _name_after_folder(root: str, group: Group) -> None:
     chain = [*(folder for folder in outer if not _IMAGES.fullmatch(folder)), *group.folders] or ["case"]
     group.case = chain[-1]
     if len(chain) > 1 and names.is_visit(chain[-1]):
-        group.patient, group.case = chain[-2], f"{chain[-2]}_{chain[-1]}"
+        group.case = f"{chain[-2]}_{chain[-1]}"
 
 
 def _join_channels(neighbours: list[Group]) -> None:
@@ -147,7 +173,7 @@ def _join_series(root: str, neighbours: list[Group]) -> None:
     roles = [role for group in scans for role in group.named]
     if len(scans) < 3 or not len(scans) == len(roles) == len(set(roles)):
         return
-    if not any(names.patient_of(group.case) for group in scans):
+    if not any(identified(group.case) for group in scans):
         for group in scans[1:]:
             scans[0].absorb(group)
         _name_after_folder(root, scans[0])
@@ -160,7 +186,7 @@ def _adopt_label(neighbours: list[Group]) -> None:
     if len(scans) == len(strays) == 1 and not scans[0].labels:
         own, other = names.folded(scans[0].case), names.folded(strays[0].case)
         like_a_sibling = re.sub(r"\d+", "", own) == re.sub(r"\d+", "", other)
-        if own == other or not (like_a_sibling or names.patient_of(other)):
+        if own == other or not (like_a_sibling or identified(other)):
             scans[0].absorb(strays[0])
 
 
@@ -172,6 +198,26 @@ def _adopt_derivatives(groups: list[Group]) -> None:
             dataset = group.folders[: group.folders.index("derivatives")]
             if owner := scans.get((dataset, names.folded(group.case))):
                 owner.absorb(group)
+
+
+def _adopt_by_id(groups: list[Group]) -> None:
+    """A label belongs to the one unlabelled case of its id that lies in or below its folder.
+
+    That joins labels/p7.nii.gz to p7/flair.nii.gz, and p7_final_seg to p7_brain_t1. A label in a folder of another
+    name may be some program's prediction, and is not taken.
+    """
+    by_id = defaultdict(list)
+    for group in groups:
+        if group.named or group.numbered:
+            by_id[names.bare_id(group.case)].append(group)
+    adopted = []
+    for stray in (group for group in groups if not group.has_scans):
+        depth = len(stray.folders)
+        owners = [group for group in by_id[names.bare_id(stray.case)] if group.folders[:depth] == stray.folders]
+        if len(owners) == 1 and all(rank_of(path) == releases.Rank.AUTOMATIC for path in owners[0].labels):
+            adopted.append((owners[0], stray))
+    for owner, stray in adopted:
+        owner.absorb(stray)
 
 
 def one_file(paths: list[str]) -> tuple[str, dict[str, str]] | None:

@@ -1,4 +1,4 @@
-"""What the names of files, folders and cases say: the sequence, the case, the patient and the release."""
+"""What the names of files, folders and cases say: the sequence, the label and the case."""
 
 import hashlib
 import re
@@ -19,26 +19,44 @@ _SEPARATORS = "-_. "
 _T1 = rf"t1(?:w|wi|{_GAP}?weighted)?"
 # Tried in this order, so that "t1_ce" is not T1 and "t2_flair" is not T2.
 _WORDS = {
-    "flair": rf"(?:t2w?{_GAP}?)?flair|fla|t2f",
+    "flair": rf"(?:t2w?{_GAP}?)?flair|fla|t2f|fl(?=_(?:to_sri|rai|raw))",
     "t1ce": rf"{_T1}{_GAP}?(?:\+?c|ce|gd|gado?|km|post(?:{_GAP}?(?:contrast|gad))?|contrast)|(?:ce|gd){_GAP}?{_T1}|ct1",
     "t1": rf"{_T1}(?:{_GAP}?(?:n|native|pre(?:{_GAP}?contrast)?))?",
     "t2": rf"t2(?:w|wi|{_GAP}?weighted)?",
-    OTHER: rf"(?:brain|bet|head){_GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?",
-    LABEL: rf"(?:tumou?r{_GAP}?)?(?:d?seg|segm|segs|segmentations?|labels?)|gt|(?:ground{_GAP}?)?truth",
+    OTHER: rf"(?:brain|bet|head|parenchyma){_GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?",
+    LABEL: (
+        rf"(?:tumou?r{_GAP}?)?(?:d?seg|segm|segs|segmentations?|labels?)|gt|(?:ground{_GAP}?)?truth"
+        r"|automated(?:_approx)?_segm|glistrboost|braintumormask"  # UPenn-GBM, TCGA and CaPTk
+    ),
     MASK: rf"(?:(?:tumou?r|lesion){_GAP}?)?masks?",
 }
 _ANY_WORD = "|".join(f"(?P<{role}>{pattern})" for role, pattern in _WORDS.items())
 _WORD = re.compile(rf"(?<![^\W_])(?:{_ANY_WORD})(?![^\W_])", re.IGNORECASE)
-_NIFTI = re.compile(r"\.nii(\.gz)?\Z", re.IGNORECASE)
+_IMAGE_SUFFIX = re.compile(r"\.(nii(\.gz)?|(seg\.)?(nrrd|nhdr)|mha|mhd)\Z", re.IGNORECASE)
+_UNREAD_SUFFIX = re.compile(r"\.(mg[hz]|img(\.gz)?|mnc|dcm|np[yz]|gipl(\.gz)?|nii\.(zip|bz2|zst))\Z", re.IGNORECASE)
+_LABEL_HINT = re.compile(
+    r"seg|label|mask|annot|contour|delineat|outline|tumou?r|lesion|truth|manual|o?edema|necro|enhancing"
+    r"|(?<![a-z])(?:rois?|vois?|[gcp]tv|gt|wt|tc|et|core|whole|ref|reference)(?![a-z])",
+    re.IGNORECASE,
+)
+_NOT_TUMOUR = re.compile(
+    r"(?:brain|bet|head|skull|parenchyma|tissue|ventricles?)[-_. ]?(?:mask|seg)"
+    r"|(?<![a-z])(?:prob|pred)|(?<![a-z])(?:[gw]m|csf)(?![a-z])",
+    re.IGNORECASE,
+)
+# Words that say how a file was made, and not whose it is.
+_QUALIFIER = re.compile(
+    rf"(?:{_GAP}(?:brain|final|manual|corrected|expert|tumou?r|{'|'.join(_WORDS[role] for role in MODALITIES)}))+\Z",
+    re.IGNORECASE,
+)
+_BIDS_CONTRAST = re.compile(
+    r"_(?:ce-(?!no|pre|false)|acq-(?:ce|gd|gad(?:o[a-z]*)?|post(?:gd|gad[a-z]*|contrast|ce)?)(?![a-z]))", re.IGNORECASE
+)
 _SERIAL = re.compile(r"\d+|(?!sri|mni)[a-z]+\d{2,}|(?:p|pt|pat|patient|case|sub|subject)\d", re.IGNORECASE)
 _BIDS = re.compile(r"(sub-[^\W_]+)(_ses-[^\W_]+)?((?:_[^\W_]+-[^\W_]+)*)_([^\W_]+)", re.IGNORECASE)
-_BIDS_CASE = re.compile(r"(sub-[^\W_]+)(_ses-[^\W_]+)?", re.IGNORECASE)
-_BRATS_2023 = re.compile(r"(BraTS-([a-z]{3})-\d{5})-(\d{3})(?!\d)", re.IGNORECASE)
-_BRATS_2017 = re.compile(r"BraTS(?:17|18|19)_([a-z0-9]+_[a-z0-9]+)_\d+", re.IGNORECASE)
-_BRATS_2020 = re.compile(r"BraTS(?:20_(?:Training|Validation|Testing)|2021)_\d+", re.IGNORECASE)
 _VISIT = re.compile(
     rf"(?:ses|session|visit|timepoint|tp|week|month|follow{_GAP}?up){_GAP}?\d+|ses-\w+|baseline|follow{_GAP}?up"
-    rf"|(?:pre|post){_GAP}?op|(?:19|20)\d\d-?[01]\d-?[0-3]\d",
+    rf"|week-\d{{3}}-\d|(?:pre|post){_GAP}?op|(?:19|20)\d\d-?[01]\d-?[0-3]\d",
     re.IGNORECASE,
 )
 _UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]')
@@ -52,10 +70,39 @@ class FileName:
     bids: bool = False
 
 
-def nifti_stem(name: str) -> str | None:
-    """`name` without its .nii or .nii.gz, or None if it has neither."""
-    match = _NIFTI.search(name)
+def image_stem(name: str) -> str | None:
+    """`name` without its suffix, or None if that is not the suffix of an image that omtseg reads."""
+    match = _IMAGE_SUFFIX.search(name)
     return name[: match.start()] if match else None
+
+
+def unread_stem(name: str) -> str | None:
+    """`name` without its suffix, if it is a volume in a format that omtseg does not read."""
+    match = _UNREAD_SUFFIX.search(name)
+    return name[: match.start()] if match else None
+
+
+def is_nifti(name: str) -> bool:
+    return name.lower().endswith((".nii", ".nii.gz"))
+
+
+def is_slicer_label(name: str) -> bool:
+    return name.lower().endswith((".seg.nrrd", ".seg.nhdr"))
+
+
+def is_prob_id(stem: str) -> bool:
+    """Whether `stem` is an id such as PROB-002, if the file is known not to hold probabilities."""
+    return bool(re.fullmatch(rf"prob{_GAP}[\d_.-]+", stem, re.IGNORECASE))
+
+
+def hints_at_label(text: str) -> bool:
+    """Whether `text`, a part of a path, has a word that people use for a tumour's outline."""
+    return bool(_LABEL_HINT.search(text)) and not _NOT_TUMOUR.search(text)
+
+
+def bare_id(case: str) -> str:
+    """The same for the ids in p7_brain_t1, p7_final_seg and p7_flair_seg."""
+    return folded(_QUALIFIER.sub("", case))
 
 
 def role_of(word: str) -> str | None:
@@ -69,7 +116,7 @@ def parse_stem(stem: str) -> FileName:
     if bids := _BIDS.fullmatch(stem):
         subject, session, entities, suffix = bids.groups("")
         role = role_of(suffix) or OTHER
-        if role == "t1" and re.search(r"_(ce-(?!no|pre|false)|acq-(ce|gd|gad|post))", entities, re.IGNORECASE):
+        if role == "t1" and _has_contrast(entities):
             role = "t1ce"
         if role in (MASK, LABEL) and re.search(r"-(brain|[gw]m|csf)(_|$)", entities, re.IGNORECASE):
             role = OTHER
@@ -81,6 +128,11 @@ def parse_stem(stem: str) -> FileName:
     before = stem[: last.start()].rstrip(_SEPARATORS)
     serials = [word for word in re.split(_GAP, stem[last.end() :]) if _SERIAL.fullmatch(word)]
     return FileName("_".join(filter(None, [before, *serials])), last.lastgroup)
+
+
+def _has_contrast(entities: str) -> bool:
+    """Whether BIDS entities name a contrast agent. A capital starts a word, so acq-ceMPRAGE does and acq-cest not."""
+    return bool(_BIDS_CONTRAST.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", entities)) or _BIDS_CONTRAST.search(entities))
 
 
 def parse_channels(channels: str | Sequence[str]) -> tuple[str, ...]:
@@ -96,40 +148,9 @@ def parse_channels(channels: str | Sequence[str]) -> tuple[str, ...]:
     return roles
 
 
-def is_brats(case: str) -> bool:
-    return any(pattern.search(case) for pattern in (_BRATS_2023, _BRATS_2017, _BRATS_2020))
-
-
 def is_visit(folder: str) -> bool:
-    """Whether a folder is named after a time point, so that the patient is the folder above it."""
+    """Whether a folder is named after a time point, so that it does not name a case by itself."""
     return bool(_VISIT.fullmatch(folder))
-
-
-def patient_of(case: str) -> tuple[str, str] | None:
-    """The patient and the kind of id, if the case's id names one. 2017, 2018 and 2019 share their patients."""
-    if match := _BRATS_2023.search(case):
-        return match[1].upper(), "BraTS id"
-    if match := _BRATS_2017.search(case):
-        return "BRATS_" + re.sub(r"^TCIA\d+", "TCIA", match[1].upper()), "BraTS id"
-    if match := _BRATS_2020.search(case):
-        return match[0].upper(), "BraTS id"
-    if match := _BIDS_CASE.fullmatch(case):
-        return match[1].lower(), "BIDS id"
-    return None
-
-
-def implied_scheme(case: str, path: str) -> str | None:
-    """The label scheme of the release that the case's id belongs to. Where releases share ids, the path must tell."""
-    match = _BRATS_2023.search(case)
-    if not match:
-        return "brats2021" if is_brats(case) else None
-    years = re.findall(r"brats[^/\d]{0,8}(202[3-9])(?!\d)", path, re.IGNORECASE)
-    later = bool(years) and years[-1] != "2023"
-    challenge = match[2].upper()
-    if challenge == "PED":
-        return "brats2024-ped" if later else "brats2023" if years else None
-    after_treatment = challenge == "GLI" and int(match[3]) >= 100
-    return "brats2024" if after_treatment or (later and challenge == "MET") else "brats2023"
 
 
 def safe_name(text: str) -> str:

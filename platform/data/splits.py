@@ -152,6 +152,8 @@ def make_splits(
         for case in group.cases
     ]
     current = {(entry.case, entry.patient, entry.fingerprint) for entry in assignments}
+    scans = {(entry.case, entry.fingerprint) for entry in assignments}
+    current |= {(name, name, scan) for name, scan in scans}  # a case that was its own patient needs no second entry
     assignments += [
         entry.model_copy(update={"present": False})
         for entry in remembered
@@ -175,6 +177,12 @@ def _group(
         if scan:
             linked.add(("scan", scan))
             linked.merge(("patient", patient), ("scan", scan))
+    # A run may have stored a case as its own patient before its visits were recognised.
+    patient_now = {case.name: case.patient for case in cases}
+    for entry in remembered:
+        if entry.patient == entry.case and entry.case in patient_now:
+            linked.merge(("patient", entry.patient), ("patient", patient_now[entry.case]))
+    _refuse_leaks(cases, remembered)
     groups: dict[object, _Group] = defaultdict(lambda: _Group(parts))
     for case in sorted(cases, key=lambda case: case.name):
         groups[linked["patient", case.patient]].cases.append(case)
@@ -182,6 +190,23 @@ def _group(
         if group := groups.get(linked["patient", entry.patient]):
             group.restrict([entry.part], f"{entry.case} was in {_describe(entry.part)} before")
     return list(groups.values())
+
+
+def _refuse_leaks(cases: Sequence[CaseFiles], remembered: list[Assignment]) -> None:
+    """Refuse a stored split that divides what is now known to be one patient."""
+    stored = {entry.case: entry.part for entry in remembered if entry.present}
+    by_patient: dict[str, dict[Part, str]] = defaultdict(dict)
+    for case in cases:
+        if case.name in stored:
+            by_patient[case.patient].setdefault(stored[case.name], case.name)
+    if divided := sorted(patient for patient, parts in by_patient.items() if len(parts) > 1):
+        visits = " and ".join(f"{name} is in {_describe(part)}" for part, name in by_patient[divided[0]].items())
+        raise InputError(
+            f"This run's split leaks: {len(divided)} patient(s) are in two parts. For example {visits}, and they are "
+            f"the same patient, {divided[0]}. Its held-out scores are therefore too good, but its model can still "
+            "be used. Train in a new RUN folder, which splits by patient. If these are different people, list the "
+            "cases in a manifest with a patient column."
+        )
 
 
 def _fill_empty_parts(groups: list[_Group], parts: list[Part], needed: list[Part], seed: int) -> None:

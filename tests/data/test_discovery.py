@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from omtseg.data import storage
 from omtseg.data.case import MODALITIES
 from omtseg.data.discovery import find_cases, find_masks
+from omtseg.data.names import parse_stem
 from omtseg.errors import InputError
 from tests.data.cases import only_files
 
@@ -152,6 +153,66 @@ def test_brain_masks_and_predictions_among_the_scans_are_ignored(tmp_path):
     assert only_files(tmp_path).label is None
 
 
+@pytest.mark.parametrize("suffix", ["nrrd", "nhdr", "mha", "MHD"])
+def test_other_formats(tmp_path, suffix):
+    *scans, label = touch(tmp_path, f"p1/p1_{OLD}.{suffix}")
+    touch(tmp_path, "p1/p1_seg.raw", "p1/p1_t1.raw.gz")
+    files = only_files(tmp_path)
+    assert (files.name, [*files.scan_paths], files.label) == ("p1", scans, label)
+    nifti = touch(tmp_path, "p1/p1_{flair,t1,t1ce,t2}.nii.gz")
+    assert [*only_files(tmp_path).scan_paths] == nifti
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        *("p1/Segmentation.seg.nrrd", "p1/Segmentation_1.seg.nrrd", "p1/p1_flair.seg.nrrd", "p1/drawn by Ann.seg.nrrd"),
+        *("p1.seg.nrrd", "labels/p1.nii.gz", "masks/p1.nii", "labels/p1_final_seg.nii", "p1/Segmentation-label.nrrd"),
+    ],
+)
+def test_labels_that_are_certain(tmp_path, label):
+    *_, path = touch(tmp_path, "p1/p1_{flair,t1,t1ce,t2}.nii", "p2/p2_{flair,t1,t1ce,t2}.nii", label)
+    found = find_cases(str(tmp_path))
+    assert [(files.label, files.label_problem) for files in found.cases] == [(path, None), (None, None)]
+    assert (found.problems, found.notes) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "doubtful",
+    [
+        *("p1/p1_roi.nii", "p1/GTV.nii.gz", "p1/ManualSegmentation.nii", "p1/p1_flair_mask.nii", "p1/p1_seg.mgz"),
+        *("annotations/p1.nii.gz", "other_tool/p1_seg.nii.gz", "p1/tumour.nrrd"),
+    ],
+)
+def test_no_label_is_ignored_without_a_word(tmp_path, doubtful):
+    *_, path = touch(tmp_path, "p1/p1_{flair,t1,t1ce,t2}.nii", "p2/p2_{flair,t1,t1ce,t2}.nii", doubtful)
+    found = find_cases(str(tmp_path))
+    assert path in found.cases[0].label_problem and found.cases[1].label is None
+    assert "p1" not in find_masks(str(tmp_path))
+    (label,) = touch(tmp_path, "p1/p1_seg.nii")
+    found = find_cases(str(tmp_path))
+    assert (found.cases[0].label, found.cases[0].label_problem) == (label, None)
+    assert path in found.notes[0]
+
+
+def test_words_in_ids_and_folders_of_scans_make_no_label(tmp_path):
+    touch(tmp_path, "tumour_study/lesion7/lesion7_{flair,t1,t1ce,t2,adc}.nii", "images/b/b_{flair,t1,t1ce,t2,swi}.nii")
+    found = find_cases(str(tmp_path))
+    assert ([files.label for files in found.cases], found.problems, found.notes) == ([None, None], [], [])
+
+
+@pytest.mark.parametrize(
+    "entity, sequence",
+    [
+        *((f"acq-{word}", "t1") for word in ("cest", "CEST", "cerebellum", "posterior", "gdc")),
+        *((f"acq-{word}", "t1ce") for word in ("ce", "gad", "postcontrast", "ceMPRAGE", "gadolinium")),
+        ("ce-none", "t1"),
+    ],
+)
+def test_contrast_in_bids_names(entity, sequence):
+    assert parse_stem(f"sub-01_{entity}_T1w").role == sequence
+
+
 def test_names_never_collide_and_ignore_unrelated_cases(tmp_path):
     touch(tmp_path, f"a/p1/{OLD}.nii", f"b/P1/{OLD}.nii", f"a/p2/{OLD}.nii")
     before = {files.label: files.name for files in find_cases(str(tmp_path)).cases}
@@ -171,6 +232,7 @@ def test_folders_of_masks(tmp_path):
         "t1_study",
     ]
     touch(tmp_path, "out/{seg_study_7.nii.gz,cases.csv,probabilities/seg_study_7.nii.gz}")
+    (tmp_path / "out/cases.csv").write_text("case,status,review,model\nseg_study_7,ok,False,0123abcd\n")
     assert {name: mask.scheme for name, mask in find_masks(str(tmp_path / "out"), "msd").items()} == {
         "seg_study_7": "msd"
     }

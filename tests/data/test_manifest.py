@@ -1,8 +1,12 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from omtseg.data.case import read_case
 from omtseg.data.discovery import find_cases, find_masks
+from omtseg.data.manifest import MAX_CASES, MAX_LINE_CHARACTERS, MAX_LINES
 from omtseg.errors import InputError
 from tests.data.cases import assert_is_phantom, only_files, read_only, write_case
 
@@ -79,6 +83,40 @@ def test_a_bad_row_is_named_by_line_and_spares_the_others(tmp_path, row, message
 def test_an_unusable_manifest_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         find_cases(manifest(tmp_path, text))
+
+
+def test_an_empty_patient_cell_stops_training_but_not_prediction(tmp_path):
+    paths = ",".join(write_case(tmp_path).values())
+    path = manifest(tmp_path, f"{HEADER}\nfirst,{paths},7\nsecond,{paths},\n")
+    first, second = find_cases(path).cases
+    assert_is_phantom(read_case(first, with_labels=True))
+    assert read_case(second).name == "second"
+    with pytest.raises(InputError, match="line 3: the patient is empty"):
+        read_case(second, with_labels=True)
+
+
+def test_without_a_patient_column_names_and_folders_tell(tmp_path):
+    rows = ["a,smith/baseline/1.nii", "b,smith/week4/1.nii", "p2_pre,2.nii", "p2_post,3.nii"]
+    found = find_cases(manifest(tmp_path, "\n".join(["case,flair", *rows])), modalities=["flair"])
+    assert [files.patient for files in found.cases] == ["smith", "smith", "p2", "p2"]
+
+
+def test_empty_rows_take_no_memory(tmp_path):
+    path = manifest(tmp_path, PLAIN + "\n" * 100_000 + ",,,,\n" * 10_000)
+    tracemalloc.start()
+    found = find_cases(path)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(found.cases) == 1 and peak_bytes < 1_000_000
+
+
+@pytest.mark.parametrize(
+    "piece, count, message",
+    [("\n", MAX_LINES, "lines"), ("x,a\n", MAX_CASES, "cases"), (",", MAX_LINE_CHARACTERS + 1, "characters")],
+)
+def test_limits(tmp_path, piece, count, message):
+    with pytest.raises(InputError, match=rf"[\d,]+ {message}"):
+        find_cases(manifest(tmp_path, PLAIN + piece * count))
 
 
 PIECES = st.sampled_from([HEADER, ROW, *',;\t"\n\r\0/\\ ', "\n", "..", "image", "scheme", "msd", "s3://", "~/", "NA"])

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omtseg.data.discovery import CaseFiles
-from omtseg.data.splits import Splits, make_splits
+from omtseg.data.splits import Assignment, Splits, make_splits
 from omtseg.errors import InputError
 
 
@@ -80,6 +80,28 @@ def test_new_data_that_joins_two_parts_is_refused():
     trained, validated = first.train()[0], first.validation()[0]
     with pytest.raises(InputError, match=f"two parts.*{validated} was in validation"):
         make_splits([*cohort(4), case("link", trained)], {"link": f"scan-{validated}"}, earlier=first)
+
+
+def stored_by_case(parts_by_name):
+    """A split in which each case was its own patient."""
+    entries = [Assignment(case=name, patient=name, fingerprint=name, part=part) for name, part in parts_by_name.items()]
+    return Splits(folds=0, patient_source="case name", assignments=entries)
+
+
+@pytest.mark.parametrize("fingerprinted", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stored_split_without_a_leak_is_kept_when_visits_are_recognised(seed, fingerprinted):
+    before = {"a_pre": "train", "a_post": "train", "b_pre": "validation", "b_post": "validation", "c_pre": "train"}
+    cases = [case(name, name[0]) for name in [*before, "c_post"]]
+    scans = {name: name for name in before} if fingerprinted else {}
+    splits = make_splits(cases, scans, validation_fraction=0.5, seed=seed, earlier=stored_by_case(before))
+    assert parts(splits) == before | {"c_post": "train"}
+
+
+def test_a_stored_split_that_leaks_is_refused_with_the_remedy():
+    before = {"a_pre": "train", "a_post": "validation", "b_pre": "train"}
+    with pytest.raises(InputError, match=r"leaks.*a_pre is in train and a_post is in validation.*new RUN"):
+        make_splits([case(name, name[0]) for name in before], {}, earlier=stored_by_case(before))
 
 
 def test_the_manifest_wins():

@@ -14,7 +14,7 @@ from omtseg.data.shards import DamagedShardError, Sample, read_sample
 from omtseg.errors import InputError
 
 CACHE_GB = "OMTSEG_CACHE_GB"  # a pod's limit, which its disk does not show
-KEEP_FREE = 0.15  # of a node's disk. Kubernetes evicts pods below 0.10
+KEEP_FREE = 0.2  # of a node's disk. Kubernetes evicts pods below 0.15
 
 # Waits in the background for a line. If its pipe closes without one, its owner was killed. It then removes the folder,
 # and again after the owner's loaders have had time to end.

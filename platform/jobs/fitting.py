@@ -204,7 +204,7 @@ def _fit_on_ray(job: FitJob, at_once: int) -> None:
 def _work(job: FitJob, cpus: int, gpus: int) -> None:
     torch.set_num_threads(cpus)
     torch.backends.cudnn.benchmark = True
-    device = pick_device(job.feed.settings.train.device if gpus else "cpu")
+    device = pick_device("cuda" if gpus else "cpu")  # a worker that holds a GPU must never settle for one CPU thread
     if device.type == "cuda":
         import ray.train.torch
 

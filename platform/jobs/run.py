@@ -45,7 +45,7 @@ class Choices:
         values: dict[str, Any] = {}
         if self.config is not None:
             try:
-                values = layers.parse_yaml(storage.read_bytes(storage.absolute(self.config)), self.config)
+                values = storage.read_yaml(storage.absolute(self.config))
             except FileNotFoundError:
                 raise InputError(f"The config file {self.config} does not exist. Check the path.") from None
         return values, self.overrides if isinstance(self.overrides, Mapping) else layers.parse_overrides(self.overrides)
@@ -54,9 +54,9 @@ class Choices:
 def _default_preset() -> str:
     if cluster.on_cluster():
         raise InputError("On a cluster, whose head may have no GPU, the preset must be named: add --preset gpu or cpu.")
-    import torch
+    from omtseg.models.gpus import usable_gpus  # it imports PyTorch
 
-    return "gpu" if torch.cuda.is_available() else "cpu"
+    return "gpu" if usable_gpus() else "cpu"
 
 
 class Run:
@@ -81,7 +81,7 @@ class Run:
     def read(self, *names: str) -> Any:
         """A JSON file's content, or None if it is absent."""
         with suppress(FileNotFoundError):
-            return storage.read_json(self.path(*names))
+            return storage.read_json(self.path(*names), limited=False)
         return None
 
     def read_rebuildable(self, *names: str) -> Any:
@@ -127,7 +127,7 @@ class Run:
                 "Leave those out to continue this run, or choose a new RUN folder."
             )
 
-    def begin(self, settings: Settings, training: bool = False) -> None:
+    def begin(self, settings: Settings) -> None:
         """Store the settings. Once training has begun, refuse any that differ."""
         self.refuse(self.changes(settings), self.folder)
         self.check_split(settings)

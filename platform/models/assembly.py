@@ -1,5 +1,6 @@
 """From settings to a working network, and the refusal of settings that cannot work together."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from omtseg.config.settings import Settings
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
+from omtseg.models.gpus import usable_gpus
 from omtseg.models.losses import Loss, region_probabilities
 from omtseg.models.networks import build_network
 from omtseg.models.optimisers import cpu_has_bfloat16
@@ -84,11 +86,17 @@ def build_loss(settings: Settings, *, net0: bool) -> Loss:
 
 
 def pick_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu") and not name.startswith("cuda"):
-        raise InputError(f"Unknown device {name!r}. Choose auto, cpu or cuda.")
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise InputError("CUDA was asked for, but this machine has no GPU that PyTorch can use. Choose cpu or auto.")
-    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda, or one GPU as in cuda:0.")
+    if name == "auto":
+        return torch.device("cuda" if usable_gpus() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= usable_gpus():
+        raise InputError(
+            f"{name} was asked for, but this machine has {usable_gpus() or 'no'} GPU(s) that PyTorch can use. "
+            "Choose cpu or auto."
+        )
+    return device
 
 
 @contextmanager

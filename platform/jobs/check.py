@@ -90,7 +90,7 @@ def check(
     ]
     problems = [{"case": problem.case, "message": problem.message} for problem in found.problems]
     problems += [{"case": entry.files.name, "message": text} for entry in entries for text in entry.summary.problems]
-    return Checked(entries, problems, find_duplicates(entry.summary for entry in entries), getattr(found, "notes", []))  # TODO-LEAD
+    return Checked(entries, problems, find_duplicates(entry.summary for entry in entries), found.notes)
 
 
 def _version_if_readable(files: CaseFiles) -> str:

@@ -16,7 +16,7 @@ from omtseg.data.samples import training_samples, validation_sample, variants
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.infer.segmenter import locate
-from omtseg.infer.work import Work
+from omtseg.infer.work import Work, working_mm
 from omtseg.jobs.check import Entry, version_of
 from omtseg.jobs.fanout import LOST, explain, fan_out
 from omtseg.jobs.run import Run
@@ -115,7 +115,7 @@ def _write_shard(run: Run, recipe: Recipe, task: _Task) -> dict[str, str] | None
     settings, files = recipe.settings, task.entry.files
     try:
         with one_thread():
-            case = read_case(files, settings.data.modalities, with_labels=True)
+            case = read_case(files, settings.data.modalities, with_labels=True, working_mm=working_mm(settings))
             if version_of(files) != task.entry.version:
                 raise InputError("its files changed while the run was reading them. Run the command again.")
             work = Work.start(case, settings, members=1)

@@ -15,6 +15,7 @@ from omtseg.data.files import CaseFiles
 from omtseg.data.labels import REGIONS
 from omtseg.data.outputs import OutputFolder
 from omtseg.infer.result import Segmentation
+from omtseg.infer.work import working_mm
 from omtseg.jobs.check import Entry
 from omtseg.jobs.fanout import explain
 from omtseg.jobs.progress import say
@@ -36,7 +37,8 @@ class _Scoring(Segmenting):
     figures: str | None
 
     def begin(self, files: CaseFiles) -> tuple[Case, Any]:
-        return read_case(files, self.description.settings.data.modalities, with_labels=True), None
+        settings = self.description.settings
+        return read_case(files, settings.data.modalities, with_labels=True, working_mm=working_mm(settings)), None
 
     def end(self, result: Segmentation, carried: Any) -> Row:
         case = result.case

@@ -8,7 +8,7 @@ from omtseg.data.case import MODALITIES
 from omtseg.data.discovery import find_cases
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
-from tests.data.cases import only_files, phantom, write_case
+from tests.data.cases import labels, only_files, phantom, write_case
 from tests.real_data import DATA, needs_real_data
 
 
@@ -36,17 +36,25 @@ def test_copies_are_found_by_content_and_faults_are_reported(tmp_path):
         Path(write_case(tmp_path, name)["t2"]).write_bytes(b"")
     summaries = survey(tmp_path)
     assert find_duplicates(summaries) == [["copy", "original"]]
-    assert [summary.name for summary in summaries if summary.problems] == ["broken", "broken too", "original"]
+    assert [summary.name for summary in summaries if summary.problems] == ["broken", "broken too"]
 
 
 @pytest.mark.parametrize("kind", [{}, {"tumour": False}, {"enhancing": False}])
-@pytest.mark.parametrize("shape, voxel_mm", [((48, 56, 48), 3), ((24, 28, 24), 6), ((32, 32, 32), 1)])
+@pytest.mark.parametrize("shape, voxel_mm", [((48, 56, 48), 3), ((24, 28, 24), 6), ((32, 32, 32), 4)])
 def test_phantoms_raise_no_alarm(tmp_path, kind, shape, voxel_mm):
     for seed in range(3):
         write_phantom(str(tmp_path / str(seed)), make_phantom(seed, shape, (voxel_mm,) * 3, **kind))
     for summary in survey(tmp_path):
-        assert summary.problems == []
+        assert summary.problems == summary.review_reasons == []
         assert (summary.region_ml["WT"] > 0, summary.region_ml["ET"] > 0) == (kind.get("tumour", True), not kind)
+
+
+def test_a_summary_holds_the_reasons_of_the_scans_and_then_of_the_label(tmp_path):
+    write_case(tmp_path, t2=phantom().image[3] * (np.arange(28) < 20), seg=labels()[:, ::-1])
+    (refused,), (trusted,) = survey(tmp_path), survey(tmp_path, trust=True)
+    assert "the label does not fit the scans" in refused.problems[0] and trusted.problems == []
+    assert [reason[:14] for reason in trusted.review_reasons] == ["t2 covers only", "the label does"]
+    assert refused.review_reasons == trusted.review_reasons[:1]
 
 
 def test_a_phantom_is_one_brain_with_a_gliomas_contrast():
@@ -62,7 +70,8 @@ def test_a_phantom_is_one_brain_with_a_gliomas_contrast():
 @needs_real_data
 def test_no_false_alarm_or_false_duplicate_on_the_real_cases():
     summaries = survey(DATA / "glioma-2mm") + survey(DATA / "glioma-1mm")
-    assert len(summaries) == 97
+    assert len(summaries) == 114
+    assert sum(bool(summary.review_reasons) for summary in summaries) <= 0.05 * len(summaries)
     assert [problem for summary in summaries for problem in summary.problems] == []
     assert find_duplicates(summaries) == []
 

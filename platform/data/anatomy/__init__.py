@@ -4,8 +4,8 @@ Each refuses a case on clear evidence and otherwise flags it. All are blind to t
 a named sequence applies only where that sequence is present.
 """
 
-from omtseg.data.anatomy.labels import check_label, check_nesting
+from omtseg.data.anatomy.labels import check_label, check_label_extent, check_nesting
 from omtseg.data.anatomy.scans import check_scans
 from omtseg.data.anatomy.skull import SKULL_REMEDY, has_skull
 
-__all__ = ["SKULL_REMEDY", "check_label", "check_nesting", "check_scans", "has_skull"]
+__all__ = ["SKULL_REMEDY", "check_label", "check_label_extent", "check_nesting", "check_scans", "has_skull"]

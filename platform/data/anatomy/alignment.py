@@ -19,7 +19,8 @@ AXES = ("left to right", "front to back", "top to bottom")
 _REMEDY = "Register the sequences to each other (see docs/data.md), or replace the one that does not belong."
 _POINTS = 3000
 _MOST_MOVES = 8
-_LEAST_OFFSET_MM = 2.5
+_LEAST_OFFSET_MM = 3.0
+_LEAST_TURN_DEGREES = 2.5
 _LEAST_GAIN = 1.45
 _CLEAR_GAIN = 3.0
 _CHANCE_AGREEMENT = 0.045  # what two patients in one atlas space can reach
@@ -50,7 +51,7 @@ def check_alignment(lattice: Lattice) -> Iterator[Finding]:
         fit = max(moved, key=lambda fit: fit.after - fit.before)
         if fit.mirrored_axis is not None:
             cause = f"it is mirrored {AXES[fit.mirrored_axis]}"
-        elif fit.turn_degrees > 2.5:
+        elif fit.turn_degrees > _LEAST_TURN_DEGREES:
             cause = f"it is rotated by about {fit.turn_degrees:.0f}° and lies {fit.offset_mm:.0f} mm off"
         else:
             cause = f"it lies about {fit.offset_mm:.0f} mm off"
@@ -66,7 +67,8 @@ def check_alignment(lattice: Lattice) -> Iterator[Finding]:
 
 
 def _is_misplaced(fit: Fit) -> bool:
-    return fit.offset_mm > _LEAST_OFFSET_MM and fit.after > max(_LEAST_GAIN * fit.before, _FAIR_AGREEMENT)
+    far = fit.offset_mm > _LEAST_OFFSET_MM or fit.turn_degrees > _LEAST_TURN_DEGREES
+    return far and fit.after > max(_LEAST_GAIN * fit.before, _FAIR_AGREEMENT)
 
 
 def fit_poses(lattice: Lattice) -> list[Fit]:

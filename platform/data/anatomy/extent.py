@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from omtseg.data.anatomy.findings import Finding
 from omtseg.data.anatomy.lattice import Lattice, eroded
 
-LARGEST_BRAIN_ML = 2300
+_LARGEST_BRAIN_ML = 2300
 _NEWBORN_BRAIN_ML = 300
 _INFANT_BRAIN_ML = 600
 _POSSIBLE_BRAIN_ML = (5, 5000)
 _LONGEST_BRAIN_MM = 230
 _POSSIBLE_LENGTH_MM = 400
-_MOST_ELONGATION = 1.8
+_MOST_ELONGATION = 1.6
 _LEAST_COVERAGE = 0.95
 _CLEARLY_PARTIAL_COVERAGE = 0.25
 _LARGEST_CUT = 0.45
@@ -27,12 +27,15 @@ def check_size(lattice: Lattice, spacing_mm: tuple[float, ...]) -> Iterator[Find
     # A header that lost its voxel size says 1 mm. At 1.5 mm, that makes an adult's brain the size of a newborn's.
     smallest_ml = _INFANT_BRAIN_ML if spacing_mm == (1, 1, 1) else _NEWBORN_BRAIN_ML
     in_shape = extent_mm.max() <= min(_LONGEST_BRAIN_MM, _MOST_ELONGATION * extent_mm.min())
-    if in_shape and smallest_ml <= brain_ml <= LARGEST_BRAIN_ML:
+    if in_shape and smallest_ml <= brain_ml <= _LARGEST_BRAIN_ML:
         return
     possible = _POSSIBLE_BRAIN_ML[0] <= brain_ml <= _POSSIBLE_BRAIN_ML[1] and extent_mm.max() <= _POSSIBLE_LENGTH_MM
     size = f"{brain_ml:,.{0 if brain_ml >= 10 else 1}f} mL and {'×'.join(f'{mm:.0f}' for mm in extent_mm)} mm"
+    cause = f"the voxel size of {'×'.join(f'{mm:.3g}' for mm in spacing_mm)} mm seems wrong"
+    if possible and brain_ml > _LARGEST_BRAIN_ML:
+        cause += ", or the skull is still on"
     yield Finding(
-        f"the brain measures {size}, so the voxel size of {'×'.join(f'{mm:.3g}' for mm in spacing_mm)} mm seems wrong",
+        f"the brain measures {size}, so {cause}",
         "Correct the voxel size in the headers, or convert the scans again from their source.",
         lattice.names,
         clear=not possible,

@@ -65,9 +65,9 @@ def bias_strengths(lattice: Lattice) -> list[float]:
     strengths = []
     for channel in lattice.image:
         values = channel.take([samples, *(samples + reach), *(samples - reach)]).astype(float)
-        # Normalised scans have lost their zero. The darkest tissue is near it.
+        # Normalised scans have lost their zero. It lies somewhat below the darkest tissue.
         darkest, median = values.min(), percentiles(values[0], 50)[0]
-        zero = min(darkest - 0.1 * (median - darkest), 0) if darkest <= 0 else 0
+        zero = darkest - 0.6 * (median - darkest) if darkest <= 0 else 0
         logs = np.log(np.maximum(values - zero, np.finfo(float).tiny))
         fits = _robust_fit(terms, logs[0]), _robust_fit(differences, (logs[1:4] - logs[4:]).ravel())
         strengths.append(min(float(np.ptp(percentiles(fit @ terms, 5, 95))) for fit in fits))

@@ -58,6 +58,11 @@ def check_nesting(depth: NDArray[np.uint8], spacing_mm: Sequence[float], scheme:
     refuse_or_flag(_check_nesting(depth, spacing_mm, scheme), {"label": path}, trust=False)
 
 
+def check_label_extent(values: NDArray[Any], brain: Mask, path: str) -> None:
+    """Refuse a label that covers the brain. It needs no scheme, so it can explain values that fit none."""
+    refuse_or_flag(_check_extent(values, brain), {"label": path}, trust=False)
+
+
 def _check_extent(values: NDArray[np.uint8], brain: Mask) -> Iterator[Finding]:
     if np.count_nonzero(values) > 0.8 * np.count_nonzero(brain):
         reason = "the label covers the whole brain, so it fits no label scheme"
@@ -77,7 +82,7 @@ def _check_fit(
     depth: NDArray[np.uint8], image: Mapping[str, Values], brain: Mask, spacing_mm: Sequence[float]
 ) -> Iterator[Finding]:
     fits = outline_fits(depth, image, brain, spacing_mm)
-    if not fits:
+    if not fits or image.keys() == {"t1"}:  # many tumours hardly show on T1
         return
     # FLAIR shows the whole tumour. Other sequences may show only one of its regions, and that faintly.
     unseen = max(fits) < _CHANCE_FIT
@@ -124,7 +129,7 @@ def outline_fits(
 def _sign_balance(inner: Values, outer: Values) -> float:
     """Pairs of equal values, as where the sequence does not reach, count for nothing."""
     brighter, darker = np.count_nonzero(inner > outer), np.count_nonzero(inner < outer)
-    return abs(brighter - darker) / max(brighter + darker, _LEAST_FACES)
+    return float(abs(brighter - darker) / max(brighter + darker, _LEAST_FACES))
 
 
 def _check_nesting(depth: NDArray[np.uint8], spacing_mm: Sequence[float], scheme: str) -> Iterator[Finding]:

@@ -121,19 +121,19 @@ def _average_cells(volume: Values, steps: Sequence[int]) -> Values:
     return volume
 
 
-def dark_cells(image: Sequence[NDArray[Any]], inside: Mask) -> Mask:
+def dark_cells(image: Sequence[NDArray[Any]] | NDArray[Any], inside: Mask) -> Mask:
     """(C, I, J, K): where each sequence is as dark as air, bone or the background."""
     dark = np.ones((len(image), *inside.shape), bool)
     if inside.any():
         for channel, out in zip(image, dark, strict=True):
             values = channel[inside]
             values = values[:: len(values) // _SAMPLES + 1]
-            # Tissue is found above the mean, as a halo can outnumber it.
-            (low,), (high,) = (
-                percentiles(values, 0.5),
-                percentiles(values[values >= min(values.mean(), values.max())], 75),
-            )
-            out[...] = (channel < 0.75 * min(low, 0) + 0.25 * high) | ~inside
+            # Tissue is sought above the mean, as a halo can outnumber it.
+            (bright,) = percentiles(values[values >= min(values.mean(dtype=float), values.max())], 75)
+            (darkest,) = percentiles(values, 0.5)
+            # Normalised scans have lost their zero, and what is darkest in them may well be tissue.
+            limit = 0.25 * bright if darkest >= 0 else darkest + 0.12 * (bright - darkest)
+            out[...] = (channel < limit) | ~inside
     return dark
 
 

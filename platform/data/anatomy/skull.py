@@ -10,7 +10,7 @@ from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Mask, dark_cells, enclose
 
 SKULL_REMEDY = "The scans need registration to one grid and skull stripping first (see docs/data.md)."
 _CELL_MM = 4.0
-_HEAD_ML = 2000  # more than nearly any brain
+_HEAD_ML = (2000, 7000)  # more than nearly any brain, and less than a head with a wrong voxel size
 
 
 def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, spacing_mm: Sequence[float]) -> bool:
@@ -20,19 +20,22 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
     A fainter layer is enough in something too large to be a brain.
     """
     steps = [min(max(round(_CELL_MM / mm), 1), size) for mm, size in zip(spacing_mm, foreground.shape, strict=True)]
-    dark = dark_cells([pick_cells(channel, steps) for channel in image], pick_cells(foreground, steps))
+    picked = np.array([pick_cells(channel, steps) for channel in image])
+    dark = dark_cells(picked, pick_cells(foreground, steps))
+    # Where sequences are misaligned, each is empty at some places that the others cover.
+    judged = dark.all(axis=0) | (picked != 0).all(axis=0)
     head = enclosed(~dark.all(axis=0))
     cells = np.count_nonzero(head)
     if cells < LEAST_SAMPLES:
         return False
-    oversized = cells * np.prod(steps) * np.prod(spacing_mm) / 1000 > _HEAD_ML
+    oversized = _HEAD_ML[0] < cells * np.prod(steps) * np.prod(spacing_mm) / 1000 < _HEAD_ML[1]
     head = eroded(head)  # the surface itself is dark in any scan, from partial volume
     for _ in range(3):
         outer, head = head, eroded(head)
         layer = outer & ~head
         if np.count_nonzero(layer) < 0.05 * cells:
             break
-        shares = dark[:, layer].mean(axis=1)
+        shares = (dark[:, layer] & judged[layer]).mean(axis=1)
         if (oversized and np.median(shares) > 0.07) or (len(dark) > 1 and shares.min() > 0.09):
             return True
     return False

@@ -37,7 +37,8 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _IMAGE_NAME = re.compile(r"\.(nii|nrrd|nhdr|mh[ad])", re.IGNORECASE)
-_NOTHING = {"-", "na", "n/a", "#n/a", "nan", "none", "null"}
+_NOTHING = {"-", "na", "n/a", "#n/a", "nan", "none", "null", "?", "unknown"}
+_NOTHING |= {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}  # a spreadsheet's formula that failed
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,10 @@ def _case_files(row: _Row, scheme: str | None, order: tuple[str, ...] | None, mo
 
 
 def _patient(cell: str) -> str:
-    """One spelling for ids that a spreadsheet may have rewritten: 017, 17 and 17.0 are one patient."""
+    """One spelling for ids that a spreadsheet may have rewritten: 017, 17 and 17.0 are one, as are 1,007 and 1007."""
     text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    if re.fullmatch(r"[1-9]\d{0,2}([ ,.']\d{3})+", text) and not text.endswith(".000"):  # separators of thousands
+        text = re.sub(r"\D", "", text)
     return f"{Decimal(text).normalize():f}" if re.fullmatch(r"\d{1,20}(\.0+|(\.\d+)?e\+?\d{1,2})?", text) else text
 
 
@@ -206,9 +209,7 @@ def _read_table(path: str) -> list[_Row]:
     rows: list[_Row] = []
     try:
         header_line, delimiter, columns = _read_header(path, lines)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        for cells in filter(any, reader):
-            line, record = header_line + reader.line_num, [cell.strip() for cell in cells]
+        for line, record in _records(path, lines, delimiter, header_line):
             # An unclosed quote would swallow the rows below it without a word.
             if any("\n" in cell and _IMAGE_NAME.search(cell) for cell in record):
                 raise InputError(f"{path} has a quote that is not closed, above line {line}. Close it.")
@@ -222,6 +223,25 @@ def _read_table(path: str) -> list[_Row]:
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as CSV ({error}). Save it as 'CSV UTF-8'.") from None
     return rows
+
+
+def _records(path: str, lines: Iterator[str], delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not empty, each with the number of its last line."""
+    characters = 0
+
+    def limited() -> Iterator[str]:
+        nonlocal characters
+        for number, line in enumerate(lines, start=header_line + 1):
+            characters += len(line)
+            if characters > MAX_LINE_CHARACTERS:  # quotes let one record run over many lines
+                raise InputError(f"{path} has a quote that is not closed, above line {number}. Close it.")
+            yield line
+
+    reader = csv.reader(limited(), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        characters = 0
+        if any(cells):
+            yield header_line + reader.line_num, [cell.strip() for cell in cells]
 
 
 def _read_lines(path: str) -> Iterator[str]:

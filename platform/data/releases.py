@@ -10,6 +10,9 @@ class Release:
     name: str
     id_pattern: str  # its first group is the patient
     scheme: str
+    label_word: str = (
+        ""  # where others publish labels for these ids too, the scheme holds only for files with this word
+    )
 
 
 _BRATS_2023 = r"(BraTS-(?P<challenge>[a-z]{3})-\d{5})-(?P<visit>\d{3})(?!\d)"
@@ -19,9 +22,9 @@ RELEASES = (
     Release("BraTS", r"(BraTS(?:17|18|19)_[a-z0-9]+_[a-z0-9]+)_\d+", "brats2021"),
     Release("BraTS", r"(BraTS(?:20_(?:Training|Validation|Testing)|2021)_\d+)", "brats2021"),
     Release("FeTS", r"(FeTS(?:21_(?:Training|Validation|Testing)|202[12])_\d{3,})", "brats2021"),
-    Release("UCSF-PDGM", r"(UCSF-PDGM-\d{3,4})(?!\d)", "brats2021"),
-    Release("UPenn-GBM", r"(UPENN-GBM-\d{5})(?!\d)", "brats2021"),
-    Release("TCGA", r"(TCGA-[a-z0-9]{2}-[a-z0-9]{4})(?![a-z0-9])", "brats2021"),
+    Release("UCSF-PDGM", r"(UCSF-PDGM-\d{3,4})(?!\d)", "brats2021", "tumor_segmentation"),
+    Release("UPenn-GBM", r"(UPENN-GBM-\d{5})(?!\d)", "brats2021", "_segm"),
+    Release("TCGA", r"(TCGA-[a-z0-9]{2}-[a-z0-9]{4})(?![a-z0-9])", "brats2021", "glistrboost"),
 )
 _IDS = [(re.compile(release.id_pattern, re.IGNORECASE), release) for release in RELEASES]
 
@@ -82,7 +85,9 @@ def implied_scheme(case: str, path: str) -> str | None:
         return "lumiere"
     match = re.search(_BRATS_2023, case, re.IGNORECASE)
     if not match:
-        return next((release.scheme for pattern, release in _IDS if pattern.search(case)), None)
+        name = path.rpartition("/")[2].lower()
+        fitting = (release for pattern, release in _IDS if pattern.search(case) and release.label_word in name)
+        return next((release.scheme for release in fitting), None)
     challenge = match["challenge"].upper()
     folders = path.split("/")[:-1]
     if challenge == "PED":

@@ -217,7 +217,8 @@ def _fill_empty_parts(groups: list[_Group], parts: list[Part], needed: list[Part
         if not movable:
             raise InputError(
                 f"No patient is left for {_describe(empty)}: there are {len(groups)}, and {len(needed)} parts to fill "
-                "without moving those already assigned. Add cases, or ask for fewer folds or a fraction of 0."
+                "without moving those already assigned. Add cases, or ask for fewer folds or a fraction of 0. "
+                "`omtseg check` shows each case's patient, and a manifest's patient column overrides it."
             )
         parts[max(movable, key=lambda at: (sizes[parts[at]], groups[at].draw(seed, "part")))] = empty
 

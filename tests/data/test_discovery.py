@@ -138,6 +138,11 @@ def test_parts_of_different_patients_are_not_joined(tmp_path, patterns):
     assert find_cases(str(tmp_path)).cases == []
 
 
+def test_series_that_bear_their_patients_id_are_joined(tmp_path):
+    touch(tmp_path, "p7/TCGA-FG-6692_{ir_5_fla,se_10_t1,se_13_t1c,tse_2_t2}.nii")
+    assert only_files(tmp_path).name == "p7"
+
+
 def test_another_patients_label_is_not_adopted(tmp_path):
     touch(tmp_path, "p1_{flair,t1,t1ce,t2}.nii", "p12_seg.nii")
     assert find_cases(str(tmp_path)).cases[0].label is None

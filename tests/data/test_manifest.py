@@ -46,6 +46,12 @@ def test_a_patient_stays_one_however_a_spreadsheet_spells_the_number(tmp_path):
     assert [files.patient for files in found.cases] == ["170"] * 4 + ["17"]
 
 
+def test_separators_of_thousands_and_failed_formulas_make_no_patient(tmp_path):
+    rows = [f'c{at},a,b,c,d,e,"{patient}"' for at, patient in enumerate(["1007", "1,007", "1\u202f007", "#REF!"])]
+    *named, failed = find_cases(manifest(tmp_path, "\n".join([HEADER, *rows]))).cases
+    assert {files.patient for files in named} == {"1007"} and "patient is empty" in failed.label_problem
+
+
 def test_a_manifest_needs_only_its_files(tmp_path):
     paths = write_case(tmp_path)
     case = read_only(manifest(tmp_path, ",".join(paths) + "\n" + ",".join(paths.values())))
@@ -78,6 +84,7 @@ def test_a_bad_row_is_named_by_line_and_spares_the_others(tmp_path, row, message
         (HEADER, "no cases"),
         (PLAIN.replace("t1ce", "T1w"), "two columns"),
         (PLAIN.replace("P1", '"P1') + ROW, "quote"),
+        pytest.param(PLAIN + '"\n",a,' * 20_000, "quote", id="endless row"),
     ],
 )
 def test_an_unusable_manifest_is_refused(tmp_path, text, message):

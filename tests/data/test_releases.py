@@ -123,3 +123,8 @@ def test_releases_as_published(tmp_path, wrapper, scans, label, extras, expected
 def test_only_the_paediatric_releases_own_folder_gives_its_year(folder, scheme):
     case = "BraTS-PED-00002-000"
     assert implied_scheme(case, f"{folder}/{case}/{case}-seg.nii.gz") == scheme
+
+
+def test_other_peoples_labels_for_a_releases_ids_imply_no_scheme():
+    """The whole-tumour masks that circulate for TCGA would otherwise be read as necrosis."""
+    assert implied_scheme("TCGA-CS-4943", "/data/TCGA-CS-4943/seg.nii.gz") is None

@@ -9,18 +9,19 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from omtseg.config.process import INHERITED, PROCESS_SETTINGS
-from omtseg.errors import InputError
+from omtseg.errors import InputError, OmtsegError
 from omtseg.jobs import private_cluster
 from omtseg.jobs.progress import say
 
 NO_RAY = "OMTSEG_NO_RAY"
 NODE_GROUPS = "OMTSEG_NODE_GROUPS"
+SAME_SOFTWARE = "Check that every node has the same omtseg and packages."
 
 _DRIVER = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
@@ -185,7 +186,7 @@ def wants_gpu(device: str) -> bool:
 def _gpus_work(own_node: str, gpu_nodes: tuple[str, ...]) -> bool:
     """Ray also counts Apple's GPUs, and cards for which the node has the wrong build of PyTorch or driver."""
     import ray
-    from ray.exceptions import TaskUnschedulableError
+    from ray.exceptions import RayError, TaskUnschedulableError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     if gpu_nodes == (own_node,) and _usable_gpus():
@@ -199,8 +200,12 @@ def _gpus_work(own_node: str, gpu_nodes: tuple[str, ...]) -> bool:
         asked = [probe.options(num_gpus=0.01, scheduling_strategy="DEFAULT").remote()]
     counts = []
     for answer in asked:
-        with suppress(TaskUnschedulableError):  # the node has just left
+        try:
             counts.append(ray.get(answer))
+        except TaskUnschedulableError:
+            continue  # the node has just left
+        except RayError as error:
+            raise OmtsegError(f"A GPU node could not load PyTorch. {SAME_SOFTWARE}\n{error}") from None
     if all(counts):
         return True
     if any(counts):

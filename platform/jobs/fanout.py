@@ -23,7 +23,7 @@ RUNNING_RAY_PAYS_FROM_SECONDS = 4.0
 TASK_SECONDS = 10.0  # a CPU idles for about 0.15 s between two tasks
 WORKER_DEATHS = 3  # before an item is given up
 LOST = "the worker died each time that it took this case, most likely for lack of memory. Give the workers more."
-SAME_SOFTWARE = "Check that every node has the same omtseg and packages."
+SAME_SOFTWARE = cluster.SAME_SOFTWARE
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
+from omtseg.config.stored import hashed_values
 from omtseg.errors import InputError
 from omtseg.jobs import cluster
 from omtseg.jobs.check import Reading
@@ -67,7 +68,7 @@ def tune(
         raise InputError(f"{run.folder} is fine-tuned or cross-validated, and a sweep is neither. Choose a new RUN.")
     run.check_split(settings)
     if not run.record().get("training"):  # a trained run keeps its settings, and lends the sweep its stages
-        run.begin(settings, training=False)
+        run.begin(settings)
     cluster.want_dashboard()
 
     with recording(run.folder, "tune", settings.model_dump(mode="json")) as status:
@@ -80,7 +81,7 @@ def tune(
         run.remember(labels=reading.labels, channels=reading.channels)
         key = layers.key_of(
             FORMAT,
-            {key: value for key, value in layers.flatten(settings.model_dump()).items() if key not in PLACEMENT_KEYS},
+            {key: value for key, value in layers.flatten(hashed_values(settings)).items() if key not in PLACEMENT_KEYS},
             [[(key, asdict(domain)) for key, domain in plan.space.domains.items()], plan.method, seed, early_stopping],
             [[entry.key for entry in part(None)] for part in (study.training, study.validation)],
         )

@@ -101,6 +101,7 @@ def failing_trials(data, scratch):
 def pretended_gpu(model, data, damaged, scratch):
     """Ray schedules for a GPU that is only a number, and the networks run on the CPU."""
     import ray
+    import torch
 
     from omtseg.config import layers
     from omtseg.jobs.fitting import worker_size
@@ -121,7 +122,18 @@ def pretended_gpu(model, data, damaged, scratch):
         assert not waiting, f"the stream lost {len(waiting)} case(s)"
         yield from ()
 
-    with patch("omtseg.jobs.cluster.wants_gpu", return_value=True), patch.object(fanout, "_singly", retry_nothing):
+    def work_on_the_cpu(*arguments):
+        from omtseg.jobs import fitting
+
+        assert ray.get_gpu_ids()
+        with patch.object(fitting, "pick_device", return_value=torch.device("cpu")):
+            fitting._work(*arguments)
+
+    with (
+        patch("omtseg.jobs.cluster.wants_gpu", return_value=True),
+        patch("omtseg.jobs.fitting._work", work_on_the_cpu),
+        patch.object(fanout, "_singly", retry_nothing),
+    ):
         assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model
         with patch("omtseg.jobs.segmenting.uses_ray", return_value=True):
             predict(model, damaged, f"{scratch}/staged", device="cpu")

@@ -4,6 +4,7 @@
 shares of the contrast between tissue and background, so the scale of the intensities does not matter.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +16,14 @@ from omtseg.data.frame import occupied_box
 
 _LINES_APART_MM = 12.0
 _SAMPLES_APART_MM = 2.0
-_FAINT = 0.04  # a median outermost voxel below this share of the contrast is no tissue
+_VANISHING = 0.005
+_FAINT = 0.08
 _RINGING = 0.08  # above the bright lobes of cubic and quintic splines and of windowed sincs
 _FLAT = 0.002
 _FLAT_SAMPLES = 6
 _NOISE_SIGMAS = 4.0
-_LEAST_BRAIN_MM3 = 3e5
-_LEAST_PIECE_SHARE = 0.01
+_BRAIN_RANGE_MM3 = (3e5, 2.3e6)
+_LEAST_PIECE_SHARE = 0.05
 
 
 def is_plain(boxed: NDArray[Any], corner: Any, spacing_mm: Sequence[float]) -> bool:
@@ -31,7 +33,10 @@ def is_plain(boxed: NDArray[Any], corner: Any, spacing_mm: Sequence[float]) -> b
         return False
     with np.errstate(all="ignore"):
         lines = _lines(boxed, spacing_mm, _LINES_APART_MM).astype(float) - float(corner)
-        return bool(np.isfinite(lines).all()) and not _has_faint_rim(lines, lines != 0) and not _has_level_rim(lines)
+        if not np.isfinite(lines).all() or _rings(lines, lines != 0):
+            return False
+    foreground_mm3 = np.count_nonzero(lines) / lines.size * boxed.size * math.prod(spacing_mm)
+    return bool(foreground_mm3 < _BRAIN_RANGE_MM3[1])
 
 
 def find_tissue(volume: NDArray[np.float32], spacing_mm: Sequence[float]) -> tuple[NDArray[np.bool_], float] | None:
@@ -41,26 +46,31 @@ def find_tissue(volume: NDArray[np.float32], spacing_mm: Sequence[float]) -> tup
     samples[~np.isfinite(samples)] = np.nan
     if np.isnan(samples).all():
         return None
-    levels, tolerance = _levels(samples)
+    flat = _FLAT * float(np.ptp(np.nanpercentile(samples, (0.5, 99.5))))
+    levels, tolerance = _levels(volume, samples, flat)
     floor, sigma = _noise(samples, levels, tolerance)
     if sigma:
         levels.append(floor)
+    else:
+        floor = min(levels, default=0.0)
     tissue = finite.copy()
     for level in levels:
-        tissue &= np.abs(volume - np.float32(level)) > tolerance
-    floor = floor if sigma else min(levels, default=0.0)
+        # A step between two levels rings too, if it was resampled.
+        margin = max(tolerance, 2 * _RINGING * np.ptp(levels)) if tolerance else 0
+        tissue &= np.abs(volume - np.float32(level)) > margin
     heights = volume - np.float32(floor)
     if sigma:
-        tissue &= np.abs(heights) > _NOISE_SIGMAS * sigma
+        tissue &= np.abs(heights) > max(_NOISE_SIGMAS * sigma, min(2 * _NOISE_SIGMAS * sigma, flat))
     box = occupied_box(tissue, False)
     if box is None:
         return None
     body = np.zeros_like(tissue)
     body[box] = _body(tissue[box], heights[box], spacing_mm, sigma, has_seams=len(levels) > 1 and tolerance > 0)
     body &= finite & (heights != 0)
-    if np.count_nonzero(body) * math.prod(spacing_mm) < _LEAST_BRAIN_MM3:
-        return None
-    return body, floor
+    # A whole head is left as it is, for the checks by anatomy to find its skull.
+    is_brain = _BRAIN_RANGE_MM3[0] < np.count_nonzero(body) * math.prod(spacing_mm) < _BRAIN_RANGE_MM3[1]
+    is_untidy = len(levels) > 1 or sigma or not finite.all() or _rings(samples - floor, samples != floor)
+    return (body, floor) if is_brain and is_untidy else None
 
 
 def _body(
@@ -74,6 +84,9 @@ def _body(
     """`tissue` without its faint rim, stray specks or holes. `heights` are intensities above the background."""
     from scipy import ndimage  # only such scans pay for the import
 
+    if has_seams:
+        # Interpolation leaves thin sheets of other values between two levels.
+        tissue &= ndimage.maximum_filter(_large_pieces(ndimage.minimum_filter(tissue, 3)), 7)
     tissue = _large_pieces(tissue)
     lines, inside = (_lines(array, spacing_mm, _LINES_APART_MM / 2) for array in (heights, tissue))
     if not inside.any():
@@ -82,49 +95,52 @@ def _body(
     strong = lines[inside & (np.abs(lines) > _RINGING * contrast)]
     # After z-scoring within the brain, tissue lies on both sides of the background. Otherwise only ringing is below it.
     two_sided = np.mean(strong < 0) > 0.2
-    if _NOISE_SIGMAS * sigma > _FAINT * contrast and not two_sided:
+    if _NOISE_SIGMAS * sigma > _FAINT * contrast / 2 and not two_sided:
         # Noise hides dark tissue in single voxels, but not in the mean of 27.
         means = ndimage.uniform_filter(np.nan_to_num(heights, posinf=0, neginf=0), 3)
         tissue |= ndimage.binary_erosion(means > max(2 * sigma, _RINGING * contrast), border_value=1) & (
             heights > sigma
         )
         tissue &= heights > 0
-    if _has_faint_rim(lines, inside) or (np.mean(_outermost(lines, inside) < 0) > 0.2 and not two_sided):
+    if _rings(lines, inside) or (np.mean(_outermost(lines, inside) < 0) > 0.2 and not two_sided):
         tissue &= (np.abs(heights) if two_sided else heights) > _RINGING * contrast
-    if has_seams:
-        # Interpolation leaves thin sheets of other values between two levels.
-        solid = _large_pieces(ndimage.minimum_filter(_filled(tissue), 3))
-        tissue &= ndimage.maximum_filter(solid, 5)
     return _filled(_large_pieces(tissue))
 
 
-def _levels(samples: NDArray[np.float64]) -> tuple[list[float], float]:
-    """The values of wide flat areas that reach the ends of the lines, and how far voxels stray from them."""
-    low, high = np.nanpercentile(samples, (0.5, 99.5))
-    tolerance = _FLAT * (high - low)
-    runs = np.lib.stride_tricks.sliding_window_view(samples, min(_FLAT_SAMPLES, samples.shape[1]), axis=1)
-    flat = runs[..., runs.shape[2] // 2][np.ptp(runs, axis=2) <= tolerance]
-    levels: list[float] = []
+def _levels(volume: NDArray[np.float32], samples: NDArray[np.float64], tolerance: float) -> tuple[list[float], float]:
+    """The values of flat areas on the outside, and how far their voxels stray. That is 0 unless they were resampled."""
+    levels = []
+    for axis, end in itertools.product(range(3), (0, -1)):
+        face = np.moveaxis(volume, axis, 0)[end]
+        middle = float(np.sort(face, axis=None)[face.size // 2])
+        if math.isfinite(middle) and np.mean(face == middle) > 0.5 and middle not in levels:
+            levels.append(middle)
+    areas = _flat_areas(samples, tolerance)
     rest, exact = ~np.isnan(samples), True
-    while len(flat) > 0.001 * samples.size:
-        values, counts = np.unique(flat, return_counts=True)
-        starts, stops = (np.searchsorted(values, values + sign * tolerance, "left") for sign in (-1, 1))
-        totals = np.cumsum([0, *counts])
-        centre = values[np.argmax(totals[np.maximum(stops, starts + 1)] - totals[starts])]
-        near = np.abs(flat - centre) <= 2 * tolerance
-        level, members, flat = float(np.median(flat[near])), flat[near], flat[~near]
-        at_level = np.abs(samples - level) <= tolerance
-        # Flat tissue, such as saturated fluid, lies deep among other values.
-        if len(members) > 0.001 * samples.size and _outermost(at_level, rest).mean() > 0.05:
+    for level in levels:
+        rest &= np.abs(samples - level) > tolerance
+    # Peel from the outside in. Flat tissue, such as saturated fluid, lies deep among other values and is not reached.
+    for area in areas * len(areas):
+        level = float(np.median(area))
+        at_level = rest & (np.abs(samples - level) <= tolerance)
+        others = samples[rest & ~at_level]
+        is_dark = at_level.any() and len(others) and level < np.percentile(others, 90)  # unlike a scalp
+        if is_dark and max(_outermost(at_level, rest, depth).mean() for depth in (0, _FLAT_SAMPLES)) > 0.2:
             levels.append(level)
-            exact &= bool(np.mean(members == level) > 0.99)
             rest &= ~at_level
-            if not rest.any():
-                break
-    # A lone level that is not exact is left to `_noise` and to the test of the rim, which keep more dark tissue.
-    if not exact and len(levels) == 1:
-        exact = True
-    return levels, 0.0 if exact else tolerance
+    for area in areas:
+        if any(abs(np.median(area) - level) <= tolerance for level in levels):
+            exact &= bool(np.ptp(area) == 0)
+    # A lone level that is not exact is left to `_noise` and to the test for ringing, which keep more dark tissue.
+    return levels, 0.0 if exact or np.ptp(levels) <= 2 * tolerance else tolerance
+
+
+def _flat_areas(samples: NDArray[np.float64], tolerance: float) -> list[NDArray[np.float64]]:
+    """The samples amid runs of nearly one value, grouped by that value. Small groups are left out."""
+    runs = np.lib.stride_tricks.sliding_window_view(samples, min(_FLAT_SAMPLES, samples.shape[1]), axis=1)
+    flat = np.sort(runs[..., runs.shape[2] // 2][np.ptp(runs, axis=2) <= tolerance])
+    groups = np.split(flat, np.flatnonzero(np.diff(flat) > tolerance) + 1)
+    return [group for group in groups if len(group) > 0.002 * samples.size]
 
 
 def _noise(samples: NDArray[np.float64], levels: list[float], tolerance: float) -> tuple[float, float]:
@@ -145,16 +161,17 @@ def _noise(samples: NDArray[np.float64], levels: list[float], tolerance: float) 
     return float(centre), float(sigma)
 
 
-def _has_faint_rim(heights: NDArray[Any], inside: NDArray[np.bool_]) -> bool:
+def _rings(heights: NDArray[Any], inside: NDArray[np.bool_]) -> bool:
+    """Whether the outermost values are ringing or noise: faint, and unlike the dark rim that stripping can leave.
+
+    They are then either vanishingly small, or often below the background, or often apart from what follows them.
+    """
     if not inside.any():
         return False
-    return bool(np.median(np.abs(_outermost(heights, inside))) < _FAINT * _contrast(heights[inside]))
-
-
-def _has_level_rim(heights: NDArray[Any]) -> bool:
-    """Whether many lines begin or end in one value, as they do in a second level of background."""
-    _, counts = np.unique(_outermost(heights, heights != 0), return_counts=True)
-    return bool(counts.max(initial=0) > max(0.2 * counts.sum(), 20))
+    rim = _outermost(heights, inside)
+    share = np.median(np.abs(rim)) / _contrast(heights[inside])
+    detached = np.mean(~_outermost(inside, inside, depth=1))
+    return bool(share < _VANISHING or (share < _FAINT and max(np.mean(rim < 0), detached) > 0.2))
 
 
 def _contrast(heights: NDArray[Any]) -> float:
@@ -164,10 +181,12 @@ def _contrast(heights: NDArray[Any]) -> float:
     return float(tissue[int(0.75 * len(tissue))])
 
 
-def _outermost(lines: NDArray[Any], inside: NDArray[np.bool_]) -> NDArray[Any]:
-    """Each line's first and last value that is `inside`."""
+def _outermost(lines: NDArray[Any], inside: NDArray[np.bool_], depth: int = 0) -> NDArray[Any]:
+    """Each line's first and last value that is `inside`, or the value `depth` samples further in."""
     (crossing,) = np.nonzero(inside.any(axis=1))
-    first, from_end = inside[crossing].argmax(axis=1), inside[crossing, ::-1].argmax(axis=1)
+    first, from_end = (
+        np.minimum(inside[crossing, ::direction].argmax(axis=1) + depth, lines.shape[1] - 1) for direction in (1, -1)
+    )
     return np.concatenate([lines[crossing, first], lines[crossing, -1 - from_end]])
 
 

@@ -41,10 +41,7 @@ class Grid:
     @classmethod
     def of(cls, file: nifti.Nifti) -> "Grid":
         if not file.header["sform_code"] and not file.header["pixdim"][1:4].all():
-            raise InputError(
-                f"{file.path} does not state its voxel size: the header has none, 0 or NaN. "
-                "Convert it again from its source, or copy the header of a scan on the same grid."
-            )
+            raise nifti.no_voxel_size(file.path)
         try:
             with np.errstate(all="ignore"):
                 affine = np.array(file.header.get_best_affine(), np.float64)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,9 +22,14 @@ SUFFIXES = (*_NRRD_SUFFIXES, ".mha", ".mhd")
 _MAX_HEADER_BYTES = 1 << 20
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _NRRD_END = re.compile(rb"\r?\n\r?\n")
-_META_END = re.compile(rb"^\s*ElementDataFile\b.*", re.MULTILINE)
-_DATA_FILE = re.compile(r"(?:^|(?<=\r))\s*(?:data ?file|ElementDataFile)\b[ \t:=]*([^\r\n]*)", re.I | re.MULTILINE)
-_VOXEL_SIZES = re.compile(r"^\s*(?:space ?directions|spacings|ElementSpacing|ElementSize)\s*[:=](.*)", re.I | re.M)
+_META_END = re.compile(rb"^[ \t]*ElementDataFile\b.*\n?", re.MULTILINE)
+_DATA_FILE = re.compile(
+    r"(?:^|(?<=\r))[ \t\v\f]*(?:data ?file|ElementDataFile)\b[ \t:=]*([^\r\n]*)", re.I | re.MULTILINE
+)
+_PACKED = re.compile(r"^[ \t]*(?:encoding: *gz|CompressedData *= *[t1])", re.I | re.M)
+_SKIPS = re.compile(r"^[ \t]*(?:line ?skip:|HeaderSize *=) *[1-9]", re.I | re.M)
+_CHUNK_BYTES = 1 << 16
+_VOXEL_SIZES = re.compile(r"^[ \t]*(?:space ?directions|spacings|ElementSpacing|ElementSize)\s*[:=](.*)", re.I | re.M)
 
 
 def read(path: str) -> nifti.Nifti:
@@ -42,9 +48,13 @@ def read(path: str) -> nifti.Nifti:
             shape = nifti.checked_shape(path, _shape(reader))
             if "complex" in SimpleITK.GetPixelIDValueAsString(reader.GetPixelID()):  # type: ignore[no-untyped-call]
                 raise InputError(f"{path} holds complex voxels. Export it as real numbers.")
-            _fetch(sources, folder, _MAX_HEADER_BYTES + 9 * math.prod(shape))  # 8 bytes a voxel, and room for packing
+            limit_bytes = _MAX_HEADER_BYTES + 9 * math.prod(shape)  # 8 bytes a voxel, and room for packing
+            _fetch(sources, folder, limit_bytes)
             image = reader.Execute()
-    voxels = np.asarray(_Voxels(image, SimpleITK.GetArrayViewFromImage(image)))
+            voxels = np.asarray(_Voxels(image, SimpleITK.GetArrayViewFromImage(image)))
+            if _PACKED.search(text) and not _SKIPS.search(text):
+                content = storage.read_bytes(os.path.join(folder, storage.name(sources[-1])), limit_bytes)
+                _check_stream(memoryview(content)[0 if sources[1:] else len(os.fsencode(text)) :], voxels.nbytes)
     stored = voxels.transpose(2, 1, 0, 3) if reader.GetNumberOfComponents() > 1 else voxels.T.reshape(shape, order="F")
     file = nifti.Nifti(path, _header(reader, stored, text), stored, slope=1.0, intercept=0.0, extensions=b"")
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
@@ -122,8 +132,27 @@ def _itk_explained(path: str) -> Iterator[None]:
     except RuntimeError as error:
         if re.search("allocate|bad_alloc", str(error)):
             raise MemoryError from None
+        if "Refusing to change spacing" in str(error):
+            raise nifti.no_voxel_size(path) from None
         cause = str(error).strip().splitlines()[-1]
         raise InputError(f"{path} is corrupt or truncated: ITK cannot read it ({cause}). {nifti.COPY_AGAIN}") from None
+
+
+def _check_stream(packed: memoryview, size_bytes: int) -> None:
+    """ITK ignores the checksum of packed voxels, and for MetaImage even their end, and returns what memory held."""
+    unpacker, total = zlib.decompressobj(32 + zlib.MAX_WBITS), 0  # gzip or zlib, by its first bytes
+    for start in range(0, len(packed), _CHUNK_BYTES):
+        chunk = bytes(packed[start : start + _CHUNK_BYTES])
+        while chunk:
+            if unpacker.eof:  # gzip may have several members
+                unpacker = zlib.decompressobj(32 + zlib.MAX_WBITS)
+            total += len(unpacker.decompress(chunk))
+            chunk = unpacker.unused_data
+            if total > size_bytes + _MAX_HEADER_BYTES:
+                raise zlib.error("it holds far more than its header says")
+            if unpacker.eof and total >= size_bytes:
+                return
+    raise EOFError
 
 
 def _shape(reader: Any) -> tuple[int, ...]:

@@ -107,6 +107,13 @@ def explained(path: str) -> Iterator[None]:
         raise InputError(f"{path} is too large for this machine's memory. Resample it to about 1 mm.") from None
 
 
+def no_voxel_size(path: str) -> InputError:
+    return InputError(
+        f"{path} does not state its voxel size: the header has none, 0 or NaN. "
+        "Convert it again from its source, or copy the header of a scan on the same grid."
+    )
+
+
 def spans_space(affine: NDArray[Any]) -> bool:
     """Whether the matrix is finite, and its three axes are neither zero nor nearly in one plane."""
     axes = affine[:3, :3]

@@ -107,7 +107,7 @@ def _cleaned(
 
 
 def _check_missing(missing: NDArray[np.bool_], tissue: NDArray[np.bool_], path: str) -> None:
-    """NaN may stand for the background, and then for holes in the brain mask too. Otherwise it is a fault in a brain."""
+    """NaN may stand for the background, and then for holes in the brain mask too. Otherwise it is a fault."""
     enclosed = missing.copy()
     for axis in range(3):
         enclosed &= np.logical_or.accumulate(tissue, axis)

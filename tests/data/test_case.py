@@ -50,7 +50,13 @@ def test_every_scheme_gives_the_same_regions(tmp_path, scheme):
 
 
 @pytest.mark.parametrize(
-    "real, declared", [pair for pair in itertools.permutations(VALUES, 2) if VALUES[pair[0]] != VALUES[pair[1]]]
+    "real, declared",
+    [
+        pair
+        for pair in itertools.permutations(VALUES, 2)
+        # LUMIERE's labels read as a child's keep ET in place, and only turn the oedema into core.
+        if VALUES[pair[0]] != VALUES[pair[1]] and pair != ("lumiere", "brats2024-ped")
+    ],
 )
 def test_a_wrong_declaration_is_refused(tmp_path, real, declared):
     write_case(tmp_path, "patient", seg=labels(real))

@@ -7,9 +7,10 @@ sites or studies.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import median_high
 
 from omtseg.data import releases
 from omtseg.data.names import folded
@@ -23,6 +24,7 @@ _YEAR = r"(?:19|20)\d\d"
 _UNIT = r"(?:days?|weeks?|wks?|months?|mos?|years?|yrs?)"
 _VISIT_WORDS = (
     rf"{_YEAR}{_GAP}?[01]\d{_GAP}?[0-3]\d(?:t?\d{{4,6}})?|[0-3]?\d{_GAP}[0-3]?\d{_GAP}{_YEAR}",
+    rf"(?:\d\d?{_GAP}?)?(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{{0,6}}{_GAP}?{_YEAR}",
     r"ses-[^\W_]+",
     rf"(?:ses|sess|session|visit|time{_GAP}?point|tp|{_UNIT}|follow{_GAP}?up|fu){_GAP}?\d+[a-z]?(?:-\d{_END})?",
     rf"[vt]\d{{1,2}}|\d+{_GAP}?{_UNIT}",
@@ -32,11 +34,13 @@ _VISIT_WORDS = (
 )
 _VISIT = re.compile(rf"(?:{_START}|(?<=\d)(?=[a-z]))(?:{'|'.join(_VISIT_WORDS)}){_END}", re.IGNORECASE)
 _NUMBERED_PATIENT = re.compile(
-    rf".*?{_START}(?:p|pt|pat|patient|participant|sub|subj|subject|case|id){_GAP}?\d+(?=[a-z]?{_END})", re.IGNORECASE
+    rf".*?{_START}(?:p|pt|pat|patient|participant|sub|subj|subject|case|id){_GAP}?"
+    rf"(?!{_YEAR}{_GAP}\d{{3}})\d+(?=[a-z]?{_END})",
+    re.IGNORECASE,
 )
 _BIDS_SUBJECT = re.compile(r"(sub-[^\W_]+)(_ses-[^\W_]+)?", re.IGNORECASE)
 _VISIT_NUMBER = re.compile(
-    rf"(.+?)(?:{_GAP}(?:(?:scan|exam|study|mri?|s){_GAP}?)?(?:\d\d?|\d{{6,8}}|[a-z])|(?<=\d)[a-z])", re.I
+    rf"(.+?)(?:{_GAP}(?:(?:scan|exam|study|mri?|s){_GAP}?)?(?:\d{{1,8}}|[a-z])|(?<=\d)[a-z])", re.I
 )
 # Words for sets of patients, or for anything at all. A name made only of these and of numbers is nobody's.
 _GENERAL_WORD = re.compile(
@@ -121,7 +125,7 @@ class _Tree:
         numbered_above = False
         for at, part in enumerate(place):
             node = place[: at + 1]
-            names = []
+            names: list[str] = []
             if not identified(part) and not numbered_above:
                 numbered = _numbered_patient(part)
                 if numbered and self.namesakes[_key(numbered)] <= MOST_VISITS:
@@ -154,12 +158,11 @@ class _Tree:
         """The folders in `parent` that hold visits, by the visits' names or else by being many and small."""
         folders = [(*parent, child) for child in self.children[parent]]
         candidates = [node for node in folders if node in self.children and self._may_be_patient(node)]
-        largest = max((self.cases_under[node] for node in candidates), default=0)
-        many_and_small = len(candidates) > 1 and largest <= min(max(FEW_VISITS, len(candidates)), MOST_VISITS)
+        many_and_small = len(candidates) > 1 and _are_few([self.cases_under[node] for node in candidates])
         for node in candidates:
             visits = [(*node, child) for child in self.children[node] if _is_visit(child)]
             by_name = self.cases_under[node] <= MOST_VISITS and any(map(self._is_one_visit, visits))
-            by_shape = many_and_small and self.cases_under[node] > 1 and not self._holds_patients(node)
+            by_shape = many_and_small and 1 < self.cases_under[node] <= MOST_VISITS and not self._holds_patients(node)
             if by_name or by_shape:
                 yield node
 
@@ -186,13 +189,22 @@ class _Tree:
         for part in parts:
             if (stem := _stem(part)) and not identified(part) and not _is_general(stem):
                 by_shape[_shape(stem)][_key(stem)] += 1
+        unnumbered = {_key(part) for part in parts}
+        # Three digits and more usually count a site's patients, so they pass for visits only where they are very few.
+        serial = {_key(stem) for part in parts if (stem := _stem(part)) and re.search(r"(?<!\d)\d{3,5}\Z", part)}
         for shape, counts in by_shape.items():
-            fewest_patients = 2 if "0" in shape else 3
-            most_cases = min(max(FEW_VISITS, len(counts)), MOST_VISITS)
-            plain = {_key(part) for part in parts} & counts.keys()
+            if not _are_few(counts.values()):
+                continue
+            many = len(counts) >= (2 if "0" in shape else 3)
             for stem, count in counts.items():
-                if count <= most_cases and (stem in plain or (len(counts) >= fewest_patients and count > 1)):
+                few = count <= (FEW_VISITS if stem in serial else MOST_VISITS)
+                if few and (stem in unnumbered or (many and count > 1)):
                     yield parent, stem
+
+
+def _are_few(cases_each: Collection[int]) -> bool:
+    """Whether these are the numbers of cases of patients, and not of sites."""
+    return median_high(cases_each) <= max(FEW_VISITS, len(cases_each))
 
 
 def _key(name: str) -> str:
@@ -240,7 +252,7 @@ def _numbered_patient(part: str) -> str | None:
 
 
 def _stem(part: str) -> str | None:
-    match = _VISIT_NUMBER.fullmatch(part)
+    match = _VISIT_NUMBER.fullmatch(_without_visits(part))
     return match[1] if match else None
 
 

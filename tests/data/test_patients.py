@@ -48,6 +48,9 @@ def assert_patients(*expected):
         "{0}_tp1/first{1}_ {0}_tp2/other{1}_",
         "{0}_1_ {0}_2_",
         "{0}_ {0}-2_",
+        "{0}_000_ {0}_001_",
+        "{0}_2019_ {0}_2020_",
+        "{0}_3Jan2020_ {0}_March_2020_",
         "{0}_2020-01-31_ {0}_30.06.2020_",
         "20200131_{0}_ 20200630_{0}_",
         "{0}_3months_ {0}_Timepoint_2_",
@@ -58,6 +61,12 @@ def test_visits_are_one_patient(people, visits):
     cases = assert_patients(*expected)
     validation = make_splits(list(cases.values()), {}).validation()
     assert {len({cases[prefix].name in validation for prefix in visits}) for visits in expected} == {1}
+
+
+@pytest.mark.parametrize("pattern", ["{0}/{1}/", "{0}_{1}_"])
+def test_one_patient_may_have_many_visits(pattern):
+    visits = {"smith": 12, "jones": 2, "lee": 1}
+    assert_patients(*([pattern.format(name, visit) for visit in range(count)] for name, count in visits.items()))
 
 
 def test_visits_of_public_releases():
@@ -85,6 +94,7 @@ def test_visits_of_public_releases():
         *((pattern, 3) for pattern in ("phantom-{2}-00{1}/", "BraTS2021_000{2}{1}/", "TCGA-0{2}-000{1}_")),
         *((pattern, 9) for pattern in ("{0}/{1}/", "{0}_{1}_", "{0}_preop_00{1}_", "{0}/2020-01-0{1}/p{2}{1}/")),
         ("{0}/baseline/x{2}{1}/", 3),
+        ("case_2020_{2}0{1}/", 9),
         ("{0}_preop/x{2}{1}/", 9),
         ("glioma_2020010{1}_", 3),
     ],

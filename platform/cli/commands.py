@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from omtseg.cli import options as o
 from omtseg.cli import printing
+from omtseg.cli.repeats import CommandWithoutRepeats
 
 app = typer.Typer(
     help="Brain-tumour segmentation for MRI, by optimal mass transport. For research, not diagnosis.",
@@ -15,9 +16,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+command = app.command(cls=CommandWithoutRepeats)
 
 
-@app.command()
+@command
 def demo(out: o.Out = "demo") -> None:
     """Train, predict and evaluate on generated phantoms."""
     from omtseg.data import storage
@@ -32,7 +34,7 @@ def demo(out: o.Out = "demo") -> None:
     printing.exit_on(result.failures)
 
 
-@app.command()
+@command
 def check(
     data: o.Data,
     labels: o.Labels = None,
@@ -52,14 +54,19 @@ def check(
             "patient": entry.files.patient,
             "labels": entry.summary.scheme or "?" if entry.summary.labelled else "none",
             **{f"{region}_ml": ml for region, ml in (entry.summary.region_ml or {}).items()},
-            "status": "problem" if entry.summary.problems else "ok",
+            "status": printing.case_status(entry.summary),
         }
         for entry in checked.entries
     ]
     printing.table(
         rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", "WT_ml", "TC_ml", "ET_ml", "status")
     )
-    print(f"{sum(row['status'] == 'ok' for row in rows)} usable case(s).")
+    for note in checked.notes:
+        print(note)
+    flagged = [entry for entry in checked.entries if entry.summary.review_reasons]
+    for entry in flagged:
+        print(f"Review {entry.files.name}: {'; '.join(entry.summary.review_reasons)}.")
+    print(f"{sum(row['status'] != 'problem' for row in rows)} usable case(s).")
     twice = [
         {"case": names[0], "message": f"{' and '.join(names)} are the same scan. Keep one."}
         for names in checked.duplicates
@@ -67,7 +74,7 @@ def check(
     printing.exit_on(checked.problems + twice)
 
 
-@app.command()
+@command
 def cube(
     case: Annotated[str, Argument(metavar="CASE", help="One case's folder.")],
     out: o.Out,
@@ -89,7 +96,7 @@ def cube(
     print(f"cube.nii.gz, cube.png and quality.json are in {out}.")
 
 
-@app.command()
+@command
 def prepare(
     data: o.Data,
     run: o.RunFolder,
@@ -107,7 +114,7 @@ def prepare(
     print(f"The shards are in {run}.")
 
 
-@app.command()
+@command
 def train(
     data: o.Data,
     run: o.RunFolder,
@@ -147,11 +154,11 @@ def train(
     printing.exit_on(result.unscored)
 
 
-@app.command()
+@command
 def predict(
     model: Annotated[str, Argument(metavar="MODEL", help="A model's folder, such as RUN/model.")],
     data: o.Data,
-    out: o.Out,
+    out: Annotated[str, Argument(metavar="OUT", help="The folder for the masks, or one case's mask, NAME.nii.gz.")],
     overrides: o.Overrides = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
     probabilities: Annotated[bool, Option("--probabilities", help="Also write WT, TC and ET probabilities.")] = False,
@@ -163,7 +170,8 @@ def predict(
 ) -> None:
     """Write OUT/<case>.nii.gz and OUT/cases.csv. A rerun does only new or changed cases."""
     from omtseg.config.layers import parse_overrides
-    from omtseg.jobs.predict import predict
+    from omtseg.data import storage
+    from omtseg.jobs.predict import names_a_mask, predict
 
     rows = predict(
         model,
@@ -176,14 +184,14 @@ def predict(
         overwrite=overwrite,
         trust_code=trust_code,
     )
-    printing.table((row for row in rows if row.get("review")), ("case", "status", "review_reason"))
-    failures = [row for row in rows if row["status"] == "failed"]
-    reused, flagged = (sum(bool(row.get(key)) for row in rows) for key in ("reused", "review"))
-    print(f"{len(rows) - len(failures)} mask(s) in {out}: {reused} from before, {flagged} to review. See report.html.")
-    printing.exit_on(failures)
+    if names_a_mask(storage.absolute(out)):
+        printing.one_mask(rows[0], out)
+    else:
+        printing.masks(rows, out)
+    printing.exit_on([row for row in rows if row["status"] == "failed"])
 
 
-@app.command()
+@command
 def evaluate(
     predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="A folder of masks.")],
     truth: Annotated[str, Argument(metavar="TRUTH", help="A labelled data set, or a folder of masks.")],
@@ -212,7 +220,7 @@ def evaluate(
     printing.exit_on(result.failures)
 
 
-@app.command()
+@command
 def tune(
     data: o.Data,
     run: o.RunFolder,
@@ -254,7 +262,7 @@ def tune(
     printing.exit_on(result.failures)
 
 
-@app.command()
+@command
 def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of another command.")]) -> None:
     """Rebuild FOLDER/report.html from the saved results."""
     from omtseg.data import storage
@@ -263,7 +271,7 @@ def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of
     print(write_report(storage.absolute(folder)))
 
 
-@app.command()
+@command
 def clean(run: o.RunFolder) -> None:
     """Remove a run's shards and other rebuildable files, and nothing else."""
     from omtseg.jobs.run import clean

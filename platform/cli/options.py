@@ -20,7 +20,7 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 
 Labels = Annotated[str | None, Option(metavar="SCHEME", help="brats2021, brats2023, brats2024, brats2024-ped or msd.")]
 Channels = Annotated[str | None, Option(metavar="ORDER", help="The order of numbered scans, such as flair,t1,t1ce,t2.")]
-TrustNames = Annotated[bool, Option("--trust-names", help="Skip the checks that judge files by their anatomy.")]
+TrustNames = Annotated[bool, Option("--trust-names", help="Flag, not refuse, files whose anatomy looks wrong.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Import the network class that a model or run names.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out the cases that have a problem, and go on.")]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 if TYPE_CHECKING:
+    from omtseg.data.survey import CaseSummary
     from omtseg.jobs.evaluate import Evaluation
 
 
@@ -26,6 +27,31 @@ def _cell(value: Any) -> str:
     if isinstance(value, tuple):
         return "×".join(map(_cell, value))
     return "" if value is None else str(value)
+
+
+def case_status(summary: "CaseSummary") -> str:
+    if summary.problems:
+        return "problem"
+    return "review" if summary.review_reasons else "ok"
+
+
+def masks(rows: Sequence[Mapping[str, Any]], out: str) -> None:
+    table((row for row in rows if row.get("review")), ("case", "status", "review_reason"))
+    kept = [row for row in rows if row["status"] != "failed"]
+    for row in kept:
+        if row.get("message"):
+            print(f"{row['case']}: {row['message']}")
+    reused, flagged = (sum(bool(row.get(key)) for row in kept) for key in ("reused", "review"))
+    corrected = sum(row["status"] == "corrected" for row in kept)
+    counts = [f"{reused} from before", *([f"{corrected} corrected"] if corrected else []), f"{flagged} to review"]
+    print(f"{len(kept)} mask(s) in {out}: {', '.join(counts)}. See report.html.")
+
+
+def one_mask(row: Mapping[str, Any], path: str) -> None:
+    """There is no cases.csv, so this is where the user sees the volumes and the flag."""
+    if row["status"] != "failed":
+        table([row], ("case", "status", "wt_ml", "tc_ml", "et_ml", "labels", "trained_on", "review", "review_reason"))
+        print(f"The mask is {path}. {row.get('message') or ''}".strip())
 
 
 def evaluation(result: "Evaluation") -> None:

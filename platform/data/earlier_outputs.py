@@ -10,8 +10,12 @@ import re
 import zlib
 from collections.abc import Callable
 
+import deflate
+
+from omtseg.data.description import describe_labels
 from omtseg.data.tables import decode_csv, encode_csv
 
+_MAX_UNPACKED_BYTES = 1 << 29
 _SCORES = ("dice", "hd95", "lesion_dice", "lesion_hd95")
 _HEADERS = {
     "scores.csv": "case,region,rule,dice,hd95,sensitivity,specificity,lesion_dice,lesion_hd95,lesions_found,"
@@ -50,14 +54,14 @@ Expect lower scores on other scanners, populations and tumour types than it was 
 
 ## Training
 
-\d+ cases of \d+ patients, with the network `\S+` in the view `\S+`\. It averages \d+ fold\(s\)\.(?:
- It was fine-tuned from the model `\w+`\.)?
+\d+ cases of \d+ patients, with the network `\S+` in the view `\S+`\. It averages \d+ fold\(s\)\.\
+( It was fine-tuned from the model `\w+`\.)?
 It stores one-way fingerprints of those scans, so that they are never scored as new, and no name or path\.
 
 ## Scores
 
-((\|.*\|\n)+\nMean Dice on the scans' own grids\. Validation cases also chose the checkpoints, so they flatter a little|\
-None: no case was held out)\.
+((\|.*\|\n)+\nMean Dice on the scans' own grids\. Validation cases also chose the checkpoints, \
+so they flatter a little|None: no case was held out)\.
 
 ## Settings
 
@@ -72,7 +76,7 @@ Cite the data that it was trained on, under that data's own terms, and the metho
 
 - omtseg, in the version above\.
 (- (Lin et al\., \*.*\*, 2022|Gammoudi, .* 2024|Wu et al\., \*.*\*, 2024|\*Research and .* Learning\*)\.\n)*\
-""".replace("(?:\n", "(?:").replace("\\\n", "")
+""".replace("\\\n", "")
 
 
 def written_before_receipts(name: str, content: bytes) -> bool:
@@ -94,7 +98,8 @@ def _is_table(content: bytes, header: str) -> bool:
 
 
 def _is_status(content: bytes) -> bool:
-    return set(json.loads(content)) == _STATUS_KEYS
+    status = json.loads(content)
+    return isinstance(status, dict) and status.keys() == _STATUS_KEYS
 
 
 def _is_quality(content: bytes) -> bool:
@@ -131,8 +136,21 @@ def _is_cube(content: bytes) -> bool:
 
 def _is_probabilities(content: bytes) -> bool:
     shape, datatype, _ = _nifti_layout(content)
-    undated = content[4:8] == bytes(4)  # in the gzip header, as libdeflate leaves it
-    return shape[3:] == (3,) and datatype == "float32" and undated
+    return shape[3:] == (3,) and datatype == "float32" and _packed_by_libdeflate(content)
+
+
+def _is_phantom(content: bytes) -> bool:
+    return _nifti_layout(content)[0] == (48, 56, 48) and _packed_by_libdeflate(content)
+
+
+def _is_phantoms_description(content: bytes) -> bool:
+    return bool(json.loads(content) == describe_labels("brats2023"))
+
+
+def _packed_by_libdeflate(content: bytes) -> bool:
+    """Its stream for one content differs from that of zlib, which nibabel and ITK use."""
+    unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_MAX_UNPACKED_BYTES)
+    return any(deflate.gzip_compress(unpacked, level) == content for level in (1, 4))
 
 
 def _nifti_layout(content: bytes) -> tuple[tuple[int, ...], str, tuple[float, ...]]:
@@ -157,4 +175,6 @@ _TESTS: dict[str, Callable[[bytes], bool]] = {
     r"probabilities/.*_probabilities\.nii\.gz": _is_probabilities,
     r"cube(_labels)?\.nii\.gz": _is_cube,
     r"quality\.json": _is_quality,
+    r"phantoms/(train|test)/phantom-[\d-]+/phantom-[\d-]+_\w+\.nii\.gz": _is_phantom,
+    r"phantoms/(train|test)/phantom-[\d-]+/dataset\.json": _is_phantoms_description,
 }

@@ -1,54 +1,87 @@
 """Masks without their scans: predictions and references, as scoring needs them."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data import anatomy, nifti
+from omtseg.data import anatomy, images, nifti
 from omtseg.data.discovery import MaskFile, find_masks
 from omtseg.data.frame import Box, Grid, occupied_box
 from omtseg.data.labels import SCHEMES, to_depth
+from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
 
-__all__ = ["Mask", "MaskFile", "find_masks", "label_values", "read_mask", "read_note", "stated_scheme"]
+__all__ = ["Mask", "MaskFile", "find_masks", "label_values", "mask_of", "read_mask", "read_note", "stated_scheme"]
+
+_SAME_VOLUMES_ML = 0.005  # a note's volumes are rounded to 0.001 mL
 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
     depth: NDArray[np.uint8]  # the whole grid, in RAS order
-    spacing_mm: tuple[float, float, float]
-    affine: NDArray[np.float64]
+    grid: Grid
     scheme: str | None  # None only for an empty mask, which needs none
-    note: dict[str, Any] | None
+    note: dict[str, Any] | None  # of a mask that omtseg wrote, even if it has been edited
+    edited: bool = False  # since omtseg wrote it
+    states_scheme: bool = False  # the file itself settles `scheme`
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        return self.grid.spacing_mm
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        return self.grid.affine
 
 
-def read_mask(path: str, scheme: str | None = None, *, trust: bool = False) -> Mask:
-    """Read a label map. The scheme in one of our own masks' notes overrides `scheme`.
+def read_mask(
+    path: str,
+    scheme: str | None = None,
+    *,
+    trust: bool = False,
+    declared: bool = False,
+    case: str | None = None,
+    row: Mapping[str, Any] | None = None,
+) -> Mask:
+    """Read a label map. `case` and `row` help `find_note`, and the other arguments are those of `mask_of`."""
+    file = images.read(path)
+    return mask_of(file, find_note(file, case, row), scheme, trust=trust, declared=declared)
 
-    Other masks are refused when their labels seem permuted, unless `trust` is set.
+
+def mask_of(
+    file: nifti.Nifti, noted: MaskNote | None, scheme: str | None = None, *, trust: bool = False, declared: bool = False
+) -> Mask:
+    """The file's labels in `scheme`, unless it is one of our masks, whose note gives the scheme.
+
+    Once the voxels have changed, a scheme that the user `declared` for this very file overrides the note. Labels that
+    seem permuted are refused, unless `trust` is set or the file settles its scheme.
     """
-    file = nifti.read(path)
     if file.stored.shape[3] != 1:
-        raise InputError(f"{path} holds {file.stored.shape[3]} volumes, so it is not a mask. Supply a 3D label map.")
+        raise InputError(
+            f"{file.path} holds {file.stored.shape[3]} volumes, so it is not a mask. Supply a 3D label map."
+        )
     grid = Grid.of(file)
     box, values = label_values(file, grid)
-    scheme = stated_scheme(file, values, scheme)
+    scheme, settled = _choose_scheme(file, values, noted, scheme, declared)
     depth = np.zeros(grid.shape, np.uint8)
-    depth[box] = tumour = to_depth(values, scheme, path)
-    note = file.note()[0]
-    if scheme and note is None and not trust:
-        anatomy.check_nesting(tumour, grid.spacing_mm, scheme, path)
-    return Mask(depth, grid.spacing_mm, grid.affine, scheme, note)
+    depth[box] = tumour = to_depth(values, scheme, file.path)
+    if scheme and not settled and not trust:
+        anatomy.check_nesting(tumour, grid.spacing_mm, scheme, file.path)
+    if noted is None:
+        return Mask(depth, grid, scheme, note=None, states_scheme=settled)
+    return Mask(depth, grid, scheme, noted.note, edited=not noted.intact, states_scheme=settled)
 
 
 def read_note(path: str) -> tuple[dict[str, Any] | None, bool]:
-    """The note that `Frame.encode` stored, and whether the voxels and the affine are still those written with it."""
-    file = nifti.read(path)
+    """The note of a mask that omtseg wrote, and whether the voxels and the affine are still those written with it."""
+    file = images.read(path)
     Grid.of(file)  # refuses a header without an affine
-    note, digest = file.note()
-    return note, note is not None and digest == file.digest()
+    noted = find_note(file)
+    return (noted.note, noted.intact) if noted else (None, False)
 
 
 def label_values(file: nifti.Nifti, grid: Grid) -> tuple[Box, NDArray[Any]]:
@@ -59,6 +92,68 @@ def label_values(file: nifti.Nifti, grid: Grid) -> tuple[Box, NDArray[Any]]:
 
 
 def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: str | None) -> str | None:
-    """The scheme in the file's note, or else `given`. A note outlives edits, so one that no longer fits is ignored."""
-    noted = str((file.note()[0] or {}).get("labels"))
-    return noted if noted in SCHEMES and np.isin(values[values != 0], list(SCHEMES[noted])).all() else given
+    """The scheme that the file itself states, or else `given`. A note outlives edits, so it is checked first."""
+    return _choose_scheme(file, values, find_note(file), given, declared=False)[0]
+
+
+def _choose_scheme(
+    file: nifti.Nifti, values: NDArray[Any], noted: MaskNote | None, given: str | None, declared: bool
+) -> tuple[str | None, bool]:
+    """The scheme of `values`, and whether the file settles it."""
+    if file.scheme:
+        return file.scheme, True
+    written = str(noted.note.get("labels")) if noted else None
+    if noted is None or written not in SCHEMES:
+        return given, False
+    if noted.intact:
+        return written, True
+
+    labels, counts = np.unique(np.rint(values[values != 0]), return_counts=True)
+    # In this order, so that a tie goes to the scheme that the mask was written in.
+    candidates = dict.fromkeys([written, given, *SCHEMES])
+    fitting = [name for name in candidates if name in SCHEMES and set(labels.tolist()) <= SCHEMES[name].keys()]
+    if declared and given in fitting:
+        return given, False
+    written_ml = _tissue_ml(noted.row)
+    if written_ml is None or not fitting:
+        return (written if written in fitting else given or written), False
+
+    # A correction changes each tissue's volume a little, and a relabelling exchanges them.
+    spacing_mm = Grid.of(file).spacing_mm
+    label_ml = counts * math.prod(spacing_mm) / 1000
+    change_ml = {}
+    for name in fitting:
+        depths = np.array([SCHEMES[name][label] for label in labels.tolist()], int)
+        change_ml[name] = float(np.abs(np.bincount(depths, label_ml, minlength=4)[1:] - written_ml).sum())
+    nearest = min(fitting, key=change_ml.__getitem__)
+    rivals_ml = [change for change in change_ml.values() if change != change_ml[nearest]]
+    clear = all(change_ml[nearest] < change / 2 for change in rivals_ml)
+    if change_ml[nearest] <= _SAME_VOLUMES_ML or nearest == written:
+        return nearest, clear
+    if written in fitting:
+        undecided = change_ml[nearest] >= change_ml[written] / 2
+        if undecided or (_nests(values, written, spacing_mm) and not _nests(values, nearest, spacing_mm)):
+            return written, False
+    if given in fitting and change_ml[given] == change_ml[nearest]:
+        return given, False
+    raise InputError(
+        f"{file.path} was written with {written} labels, but it has been changed, and now looks like {nearest}. "
+        "State its scheme with --labels."
+    )
+
+
+def _tissue_ml(row: Mapping[str, Any]) -> NDArray[np.float64] | None:
+    """Oedema, core that does not enhance, and enhancing tumour, from a row of cases.csv."""
+    try:
+        whole, core, enhancing = (float(row[column]) for column in ("wt_ml", "tc_ml", "et_ml"))
+    except (KeyError, TypeError, ValueError):
+        return None
+    return np.array([whole - core, core - enhancing, enhancing])
+
+
+def _nests(values: NDArray[Any], scheme: str, spacing_mm: tuple[float, float, float]) -> bool:
+    try:
+        anatomy.check_nesting(to_depth(values, scheme), spacing_mm, scheme, "")
+    except InputError:
+        return False
+    return True

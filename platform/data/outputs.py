@@ -25,6 +25,7 @@ from omtseg.errors import InputError
 RECORDS = ".omtseg"
 # A lock is held for one read and one write, so one that stays this long was left by a killed process.
 ABANDONED_LOCK_SECONDS = 20.0
+_FILE_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".csv", ".html", ".png")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class OutputFolder:
     def is_users(self, name: str) -> bool:
         """Whether something has this name that omtseg did not write, or that has been changed since."""
         return self._inspect(name)[0]
+
+    def has(self, name: str) -> bool:
+        """Whether the result was written and is still there, edited or not. As a rule, this needs no download."""
+        if not storage.exists(self.path(name)):
+            return False
+        return storage.exists(storage.parent(self._receipt(name, b""))) or self.read(name) is not None
 
     def read(self, name: str) -> bytes | None:
         """What omtseg wrote as `name`, also if that went beside a user's file. None if there is no such result."""
@@ -110,6 +117,16 @@ class OutputFolder:
 
     def _receipt(self, name: str, content: bytes) -> str:
         return storage.join(self.folder, RECORDS, "written", short_hash(os.fsencode(name)), short_hash(content))
+
+
+def require_folder_name(out: str, remedy: str = "Give a folder as OUT.") -> None:
+    """Refuse to make a folder under what is plainly meant as a file's name."""
+    if out.lower().endswith(_FILE_ENDINGS) and not (os.path.isdir(out) or (storage.is_remote(out) and _is_prefix(out))):
+        raise InputError(f"{out} is the name of a file, and the results are a folder. {remedy}")
+
+
+def _is_prefix(path: str) -> bool:
+    return any(storage.exists(storage.join(path, name)) for name in ("status.json", "quality.json"))
 
 
 def name_beside(name: str, attempt: int = 1) -> str:

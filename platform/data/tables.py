@@ -9,6 +9,7 @@ from typing import Any
 from omtseg.data import storage
 from omtseg.errors import InputError
 
+CASE_TABLE = "cases.csv"
 # An apostrophe makes a cell text. Cells that already start with one are marked too, so that reading undoes it exactly.
 _ACTIVE = re.compile(r"\s*[=+\-@]|['\t\r]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?(e[-+]?\d+)?", re.ASCII)
@@ -43,6 +44,16 @@ def decode_csv(content: bytes, path: str) -> list[dict[str, str]]:
         return [dict(zip(lines[0], line, strict=True)) for line in lines[1:]]
     except (csv.Error, ValueError):
         raise InputError(f"{path} is damaged: its rows do not match its header. Restore it or delete it.") from None
+
+
+def is_case_table(content: bytes) -> bool:
+    """Whether this is a cases.csv of `predict`, to which users may add columns, and not, say, a manifest."""
+    header = content.partition(b"\n")[0].decode("utf-8-sig", errors="replace").rstrip("\r")
+    try:
+        columns = next(csv.reader([header]), [])
+    except csv.Error:
+        return False
+    return {"case", "status", "review", "model"} <= set(columns) and len(set(columns)) == len(columns)
 
 
 def _as_text(value: object) -> str:

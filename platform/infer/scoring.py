@@ -2,15 +2,15 @@
 
 import itertools
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data.frame import farthest_apart_mm
 from omtseg.data.labels import REGIONS
 from omtseg.data.masks import Mask
+from omtseg.data.placing import lacks_affine, on_one_grid
 from omtseg.errors import InputError
 from omtseg.metrics.hausdorff import WORST_HD95_MM
 from omtseg.metrics.overlap import bounding_box
@@ -37,8 +37,6 @@ SCORE_COLUMNS = (
     *("lesions_found", "lesions_missed", "lesions_false", "precision", "predicted_ml", "true_ml"),
     *("status", "trained_on", "message"),
 )
-# Headers that went through other tools differ by rounding, which moves no corner of the grid this far.
-_GRID_TOLERANCE_VOXELS = 0.25
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,7 @@ class CaseScores:
     regions: dict[str, Row]
     message: str = ""
     states_scheme: bool = False
+    edited: bool = False  # the prediction, since omtseg wrote it
     confusion: NDArray[np.int64] = field(default_factory=lambda: np.zeros((3, 3), np.int64))
 
     def rows(self) -> list[Row]:
@@ -63,7 +62,7 @@ class CaseScores:
 def score_case(case: str, predicted: Mask | None, truth: Mask, rule: Rule) -> CaseScores:
     """Score WT, TC and ET. No prediction counts as an empty one. Masks on different grids raise InputError."""
     if predicted is not None:
-        _check_grids(predicted, truth)
+        predicted, truth = aligned(predicted, truth)
     depth = np.zeros_like(truth.depth) if predicted is None else predicted.depth
     box = bounding_box(depth | truth.depth)
     counts = np.bincount((truth.depth[box] * np.uint8(4) + depth[box]).ravel(), minlength=16).reshape(4, 4)
@@ -81,7 +80,29 @@ def score_case(case: str, predicted: Mask | None, truth: Mask, rule: Rule) -> Ca
     note = predicted.note or {}
     row = note.get("row")
     status = TRAINED_ON if isinstance(row, dict) and row.get("trained_on") in (True, "True") else OK
-    return CaseScores(case, rule, status, regions, states_scheme="labels" in note, confusion=counts[1:, 1:])
+    return CaseScores(
+        case,
+        rule,
+        status,
+        regions,
+        message="The prediction has been changed since omtseg wrote it." if predicted.edited else "",
+        states_scheme=predicted.states_scheme,
+        edited=predicted.edited,
+        confusion=counts[1:, 1:],
+    )
+
+
+def aligned(predicted: Mask, truth: Mask) -> tuple[Mask, Mask]:
+    """Both masks on one grid, if one was only cropped, padded or saved with no affine. Otherwise InputError."""
+    if lacks_affine(truth.grid, beside=predicted.grid) and np.allclose(truth.affine[:3, :3], predicted.affine[:3, :3]):
+        # The reference's origin of zero may be its real one, and the prediction shifted.
+        apart_mm = predicted.grid.offset_mm(truth.grid)
+        raise InputError(
+            f"The grids of {predicted.grid.path} and {truth.grid.path} lie {apart_mm:.1f} mm apart. "
+            "If the reference was saved without its affine, copy the scan's header to it."
+        )
+    predicted_depth, true_depth, grid = on_one_grid(predicted.depth, predicted.grid, truth.depth, truth.grid)
+    return replace(predicted, depth=predicted_depth, grid=grid), replace(truth, depth=true_depth, grid=grid)
 
 
 def failed_case(case: str, rule: Rule, message: str) -> CaseScores:
@@ -152,13 +173,3 @@ def compare(ours: list[CaseScores], theirs: list[CaseScores]) -> tuple[list[Row]
 
 def _rule_names(cases: list[CaseScores]) -> str:
     return " ".join(sorted({case.rule.name for case in cases}))
-
-
-def _check_grids(predicted: Mask, truth: Mask) -> None:
-    remedy = "Predict from the scans that the reference was drawn on, or resample the prediction to its grid."
-    if predicted.depth.shape != truth.depth.shape:
-        shapes = ("×".join(map(str, mask.depth.shape)) for mask in (predicted, truth))
-        raise InputError("The prediction has {} voxels and the reference {}. {}".format(*shapes, remedy))
-    apart_mm = farthest_apart_mm(truth.depth.shape, predicted.affine, truth.affine)
-    if not apart_mm <= _GRID_TOLERANCE_VOXELS * min(truth.spacing_mm):
-        raise InputError(f"The grids of the prediction and the reference lie up to {apart_mm:.1f} mm apart. {remedy}")

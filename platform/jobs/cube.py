@@ -15,14 +15,19 @@ from omtseg.config.settings import Settings
 from omtseg.data import storage
 from omtseg.data.case import add_labels, read_case
 from omtseg.data.labels import REGIONS, from_depth
+from omtseg.data.outputs import OutputFolder, require_folder_name
 from omtseg.data.scan import Scan
 from omtseg.data.views.omt import OmtView
 from omtseg.errors import InputError
 from omtseg.infer.segmenter import Segmenter, find_one_case
+from omtseg.infer.work import working_mm
 from omtseg.jobs.check import Reading
 from omtseg.jobs.progress import say
 from omtseg.jobs.run import Choices
 from omtseg.report.cube import cube_picture
+
+CUBE_FILES = ("cube.nii.gz", "cube.png", "quality.json")
+_CUBE_LABELS = "cube_labels.nii.gz"
 
 
 def cube(
@@ -39,7 +44,9 @@ def cube(
     Without a model this is the phase I cube. With one, its Net0 finds the tumour for the phase II cube.
     A label, if there is one, is only carried along, to cube_labels.nii.gz and the round-trip figures.
     """
-    out = storage.absolute(out)
+    outputs = OutputFolder(storage.absolute(out))
+    require_folder_name(outputs.folder)
+    outputs.require(CUBE_FILES)
     segmenter = Segmenter.load(model, trust_code=trust_code) if model else None
     base = segmenter.settings if segmenter else Settings()
     settings = choices.resolve(base)
@@ -49,8 +56,9 @@ def cube(
     files = find_one_case(
         case_folder, modalities, labels=reading.labels, channels=reading.channels, trust=reading.trust
     )
-    case = read_case(files, modalities)
+    case = read_case(files, modalities, working_mm=working_mm(settings))
     if files.label is not None:
+        outputs.require([_CUBE_LABELS])
         try:
             case = add_labels(case, files)
         except InputError as error:
@@ -62,22 +70,22 @@ def cube(
     figures = {"seconds": time.perf_counter() - started, **cube_map.quality()}
 
     image = cube_map.to_cube(case.image)
-    _write_nifti(storage.join(out, "cube.nii.gz"), np.moveaxis(image, 0, -1))
+    outputs.remove(_CUBE_LABELS)
+    outputs.write("cube.nii.gz", _encode(np.moveaxis(image, 0, -1)))
     cube_depth = None
-    storage.remove(storage.join(out, "cube_labels.nii.gz"))
     if case.depth is not None:
         cube_depth = cube_map.to_cube(case.depth)
-        _write_nifti(storage.join(out, "cube_labels.nii.gz"), from_depth(cube_depth, case.scheme or "brats2023"))
+        outputs.write(_CUBE_LABELS, _encode(from_depth(cube_depth, case.scheme or "brats2023")))
         depth = torch.from_numpy(case.depth)
         if depth.any():
             figures["enlarged_ratio"] = cube_map.enlarged_ratio(depth > 0)
         figures |= {f"round_trip_{name}": cube_map.round_trip_dice(depth > r) for r, name in enumerate(REGIONS)}
     picture = cube_picture(case.image[0], case.depth, case.spacing_mm, image[0], cube_depth, cube_map.cube_to_voxel)
-    storage.write_bytes(storage.join(out, "cube.png"), picture)
-    storage.write_json(storage.join(out, "quality.json"), figures)
+    outputs.write("cube.png", picture)
+    outputs.write_json("quality.json", figures)
     return figures
 
 
-def _write_nifti(path: str, volume: NDArray[Any]) -> None:
+def _encode(volume: NDArray[Any]) -> bytes:
     """A cube has no place in the scanner, so its affine is the identity."""
-    storage.write_bytes(path, gzip.compress(nibabel.Nifti1Image(volume, np.eye(4)).to_bytes(), compresslevel=1))
+    return gzip.compress(nibabel.Nifti1Image(volume, np.eye(4)).to_bytes(), compresslevel=1, mtime=0)

@@ -10,15 +10,19 @@ from omtseg.data import storage
 from omtseg.data.case import read_case
 from omtseg.data.discovery import CaseFiles, find_cases
 from omtseg.data.masks import Mask, MaskFile, find_masks, read_mask
-from omtseg.data.tables import write_csv
+from omtseg.data.outputs import OutputFolder, require_folder_name
 from omtseg.errors import InputError, OmtsegError
 from omtseg.infer import scoring
 from omtseg.infer.scoring import CaseScores, Row
-from omtseg.jobs.fanout import explain, fan_out
+from omtseg.jobs.case_table import read_rows
+from omtseg.jobs.fanout import LOST, explain, fan_out
 from omtseg.metrics.rules import Rule, rule_for_case, rule_named
-from omtseg.report import figure_path, recording, require_shared
+from omtseg.report import figure_name, recording, require_shared
 from omtseg.report.figures import case_figure
 
+SCORE_TABLES = ("scores.csv", "summary.csv")
+_COMPARISON_TABLES = ("comparison.csv", "differences.csv")
+_ABOUT_A_MASK = ("labels", "model", "trained_on", "wt_ml", "tc_ml", "et_ml")
 _BACKGROUND = ("flair",)
 
 
@@ -39,11 +43,19 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class _Prediction:
+    file: MaskFile
+    declared: bool  # the user gave the file's scheme
+    row: Row | None  # in the cases.csv beside it
+
+
+@dataclass(frozen=True)
 class _Task:
     case: str
     truth: MaskFile
+    truth_declared: bool
     # One for each folder of predictions.
-    predictions: tuple[MaskFile | None, ...]
+    predictions: tuple[_Prediction | None, ...]
     scans: CaseFiles | None
     rule: Rule
     out: str
@@ -63,11 +75,15 @@ def evaluate(
 ) -> Evaluation:
     """Write scores.csv, summary.csv, figures and report.html to `out`, with a comparison if `against` is given.
 
-    `labels` is the scheme of the references, and `prediction_labels` that of predictions that do not state their own;
-    it defaults to `labels`. `rule` overrides the lesion-wise rule that each case's id implies. `trust` skips the
+    `labels` is the scheme of the references, and `prediction_labels` that of predictions that do not state their own,
+    or that have been changed since they did; it defaults to `labels`.
+    `rule` overrides the lesion-wise rule that each case's id implies. `trust` skips the
     check that refuses masks whose labels look permuted.
     """
     out = storage.absolute(out)
+    require_folder_name(out)
+    outputs = OutputFolder(out)
+    outputs.require(SCORE_TABLES + (_COMPARISON_TABLES if against else ()))
     settings = {"predictions": predictions, "truth": truth, "against": against}
     settings |= {"labels": labels, "prediction_labels": prediction_labels, "rule": rule}
     with recording(out, "evaluate", {key: value for key, value in settings.items() if value is not None}) as status:
@@ -76,12 +92,13 @@ def evaluate(
         if not references:
             raise InputError(f"{truth} holds no reference masks. Give a labelled data set or a folder of masks.")
         folders = [predictions] if against is None else [predictions, against]
-        found = [_find_predictions(folder, prediction_labels or labels, references) for folder in folders]
+        found = [_find_predictions(folder, references, labels, prediction_labels) for folder in folders]
         scans = _find_scans(truth)
         tasks = [
             _Task(
                 case,
                 file,
+                truth_declared=labels is not None,
                 predictions=tuple(masks.get(case) for masks in found),
                 scans=scans.get(case),
                 rule=chosen_rule or rule_for_case(case),
@@ -90,7 +107,8 @@ def evaluate(
             )
             for case, file in references.items()
         ]
-        results = sorted(fan_out(_score, tasks, "Scoring", seconds_each=0.5), key=lambda scores: scores[0].case)
+        scored = fan_out(_score, tasks, "Scoring", seconds_each=0.5, lost=_lost)
+        results = sorted(scored, key=lambda scores: scores[0].case)
         sets = [list(cases) for cases in zip(*results, strict=True)]
         for folder, masks, cases in zip(folders, found, sets, strict=True):
             prefix = f"{folder}: " if against else ""
@@ -110,10 +128,10 @@ def evaluate(
         comparison, differences = scoring.compare(*sets) if against else ([], [])
         if against and not comparison:
             status.notes.append("There is no comparison: one of the two models was trained on each of the cases.")
-        _write(out, "scores.csv", [row for case in ours for row in case.rows()])
-        _write(out, "summary.csv", summary)
-        _write(out, "comparison.csv", comparison)
-        _write(out, "differences.csv", differences)
+        _write(outputs, "scores.csv", [row for case in ours for row in case.rows()])
+        _write(outputs, "summary.csv", summary)
+        _write(outputs, "comparison.csv", comparison)
+        _write(outputs, "differences.csv", differences)
         return Evaluation(
             summary,
             comparison,
@@ -125,15 +143,21 @@ def evaluate(
         )
 
 
-def _find_predictions(folder: str, scheme: str | None, references: dict[str, MaskFile]) -> dict[str, MaskFile]:
-    masks = find_masks(folder, scheme)
+def _find_predictions(
+    folder: str, references: dict[str, MaskFile], labels: str | None, prediction_labels: str | None
+) -> dict[str, _Prediction]:
+    masks = find_masks(folder, prediction_labels or labels)
     if not masks.keys() & references.keys():
         held = f"holds {_listed(sorted(masks))}" if masks else "holds no masks"
         raise InputError(
             f"No prediction has the name of a reference: {folder} {held}, and the references are "
             f"{_listed(sorted(references))}. Name each prediction <case>.nii.gz."
         )
-    return masks
+    rows = _case_rows(storage.absolute(folder))
+    return {
+        case: _Prediction(file, declared=prediction_labels is not None, row=rows.get(case))
+        for case, file in masks.items()
+    }
 
 
 def _find_scans(truth: str) -> dict[str, CaseFiles]:
@@ -145,33 +169,58 @@ def _find_scans(truth: str) -> dict[str, CaseFiles]:
     return {files.name: files for files in found.cases}
 
 
+def _case_rows(folder: str) -> dict[str, Row]:
+    """What the cases.csv of `predict` says of each mask in its folder, by the mask's case."""
+    try:
+        rows = read_rows(folder)
+    except storage.OutageError:
+        raise
+    except InputError:
+        return {}
+    return {row["case"]: {column: row.get(column) for column in _ABOUT_A_MASK} for row in rows}
+
+
 def _score(task: _Task) -> list[CaseScores]:
     """The case's scores for each set of predictions. The first set is also drawn."""
     require_shared(task.out)
-    results, figure = [], figure_path(task.out, task.case)
-    truth = drawn = None
-    for file in task.predictions:
+    results: list[CaseScores] = []
+    reference = drawn = None
+    for prediction in task.predictions:
         try:
-            truth = truth or read_mask(task.truth.path, task.truth.scheme, trust=task.trust)
-            predicted = _read_prediction(file, task.trust) if file else None
+            reference = truth = reference or read_mask(
+                task.truth.path, task.truth.scheme, trust=task.trust, declared=task.truth_declared, case=task.case
+            )
+            predicted = None
+            if prediction:
+                predicted, truth = scoring.aligned(_read_prediction(prediction, task), truth)
             results.append(scoring.score_case(task.case, predicted, truth, task.rule))
             if len(results) == 1:
                 drawn = predicted, truth
         except Exception as error:  # One bad case must not stop the others.
             results.append(scoring.failed_case(task.case, task.rule, explain(error)))
+    outputs, figure = OutputFolder(task.out), figure_name(task.case)
     try:
+        outputs.remove(figure)  # first, so that no failure leaves an earlier evaluation's picture
         if drawn:
-            storage.write_bytes(figure, _picture(*drawn, task.scans))
-        else:
-            storage.remove(figure)
+            outputs.write(figure, _picture(*drawn, task.scans))
     except Exception as error:  # The scores stand without their picture.
         results[0] = replace(results[0], message=f"{results[0].message} No picture: {explain(error)}".lstrip())
     return results
 
 
-def _read_prediction(file: MaskFile, trust: bool) -> Mask:
+def _lost(task: _Task) -> list[CaseScores]:
+    OutputFolder(task.out).remove(figure_name(task.case))
+    return [scoring.failed_case(task.case, task.rule, LOST) for _ in task.predictions]
+
+
+def _read_prediction(prediction: _Prediction, task: _Task) -> Mask:
+    file = prediction.file
     try:
-        return read_mask(file.path, file.scheme, trust=trust)
+        return read_mask(
+            file.path, file.scheme, trust=task.trust, declared=prediction.declared, case=task.case, row=prediction.row
+        )
+    except storage.StorageError:
+        raise
     except InputError as error:
         raise InputError(str(error).replace("--labels", "--prediction-labels")) from None
 
@@ -220,6 +269,11 @@ def _notes(cases: list[CaseScores], unmatched: list[str], table: str) -> list[st
         notes.append(f"No prediction for {len(missing)} of {len(cases)} cases, counted as empty: {_listed(missing)}.")
     if failed := _names(cases, scoring.FAILED):
         notes.append(f"{len(failed)} of {len(cases)} cases could not be scored, and count with the worst scores.")
+    if edited := [case.case for case in cases if case.edited]:
+        notes.append(
+            f"{len(edited)} of {len(cases)} predictions have been changed since omtseg wrote them, and are scored as "
+            f"they now are: {_listed(edited)}."
+        )
     if unmatched:
         notes.append(f"Predictions with no reference are not scored: {_listed(unmatched)}.")
     return notes
@@ -233,10 +287,11 @@ def _listed(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _write(out: str, name: str, rows: list[Row]) -> None:
+def _write(outputs: OutputFolder, name: str, rows: list[Row]) -> None:
     """Write a table to six decimals. With no rows, remove the one that an earlier evaluation may have left."""
-    path = storage.join(out, name)
     if rows:
-        write_csv(path, [{key: round(v, 6) if isinstance(v, float) else v for key, v in row.items()} for row in rows])
+        outputs.write_csv(
+            name, [{key: round(v, 6) if isinstance(v, float) else v for key, v in row.items()} for row in rows]
+        )
     else:
-        storage.remove(path)
+        outputs.remove(name)

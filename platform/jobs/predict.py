@@ -1,86 +1,152 @@
 """Segment a data set into a folder of masks. A rerun does only new or changed cases."""
 
+import hashlib
+import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from omtseg.config.layers import key_of
-from omtseg.data import storage
+from omtseg.data import images, storage
 from omtseg.data.case import Case, read_case
-from omtseg.data.files import CaseFiles
+from omtseg.data.files import CaseFiles, Found
 from omtseg.data.labels import check_scheme
+from omtseg.data.mask_notes import keep_record
 from omtseg.data.masks import read_note
-from omtseg.data.tables import read_csv, write_csv
+from omtseg.data.outputs import OutputFolder, locked, require_folder_name
+from omtseg.data.tables import CASE_TABLE
 from omtseg.errors import InputError
 from omtseg.infer.result import Segmentation
 from omtseg.infer.segmenter import describe
-from omtseg.jobs.check import Reading, content_key
+from omtseg.infer.work import working_mm
+from omtseg.jobs.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source, mask_path
+from omtseg.jobs.check import Reading
+from omtseg.jobs.earlier_mask import EarlierMask, Origin
+from omtseg.jobs.fanout import explain
 from omtseg.jobs.segmenting import Row, Segmenting
 from omtseg.models.assembly import check_settings
-from omtseg.report import figure_path, recording, require_shared
+from omtseg.report import Status, figure_name, recording, require_shared
 from omtseg.report.figures import case_figure
 
-COLUMNS = (
-    *("case", "status", "message", "review", "review_reason", "doubt", "wt_ml", "tc_ml", "et_ml", "agreement"),
-    *("et_removed_ml", "folds", "mass_error", "enlarged_ratio", "labels", "trained_on", "model", "seconds"),
-)
+__all__ = ["COLUMNS", "names_a_mask", "predict"]
+
 SAVE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
+class _Plan:
+    """What `begin` saw. `replaces` is the digest of the file that the new mask may replace."""
+
+    files: CaseFiles
+    origin: Origin
+    replaces: str | None
+
+
+@dataclass(frozen=True)
 class _Predicting(Segmenting):
+    """Rows carry two keys for the command, which takes them out: `input` and `mask_digest`."""
+
     out: str
     probabilities: bool
     overwrite: bool
+    only_mask: str | None  # the name of the one file to write in `out`, which is then not a folder of results
 
     def begin(self, files: CaseFiles) -> tuple[Case, Any] | Row:
-        require_shared(self.out)
-        # The source is hashed, so a mask that is passed on reveals no path.
-        origin = {"input": content_key(files, with_label=False), "source": key_of(files.scan_paths)}
-        path = _mask_path(self.out, files.name)
-        if storage.exists(path):
-            try:
-                note, intact = read_note(path)
-            except InputError:
-                note, intact = None, False
-            if (conflict := self._conflict(note, intact, origin)) and not self.overwrite:
-                raise InputError(f"{path} {conflict}, so it was left alone. Choose another OUT, or add --overwrite.")
-            complete = not self.probabilities or storage.exists(self._probabilities_path(files.name))
-            if note and not conflict and complete and (note["input"], note["labels"]) == (origin["input"], self.labels):
-                return {**note["row"], "case": files.name, "reused": True}
+        if not self.only_mask:
+            require_shared(self.out)
+        settings, earlier = self.description.settings, EarlierMask.read(self.mask_path(files.name), files.name)
         try:
-            return read_case(files, self.description.settings.data.modalities), origin
+            origin = Origin.of(files, earlier)
+            if earlier and (row := self._row_without_work(earlier, origin, overwrite=self.overwrite)):
+                return row
+            case = read_case(files, settings.data.modalities, working_mm=working_mm(settings))
         except InputError as error:
-            if isinstance(error, storage.StorageError) or not storage.exists(path):
+            if isinstance(error, storage.StorageError) or earlier is None:
                 raise
-            raise InputError(f"{error} {path} is from an earlier run, and may be outdated.") from None
+            raise InputError(f"{error} {earlier.path} is from an earlier run, and may be outdated.") from None
+        return case, _Plan(files, origin, replaces=earlier.digest if earlier else None)
 
-    def _conflict(self, note: Mapping[str, Any] | None, intact: bool, origin: Mapping[str, str]) -> str | None:
-        if note is None or "input" not in note:
-            return "was not written by `omtseg predict`, or has been edited"
-        if not intact:
-            return "has been edited"
-        if note["model"] != self.description.id:
-            return "was made by another model, or with other settings"
-        if note["input"] != origin["input"] and note["source"] != origin["source"]:
-            return "belongs to another case of the same name"
-        return None
+    def _row_without_work(self, earlier: EarlierMask, origin: Origin, *, overwrite: bool) -> Row | None:
+        """The case's row if its earlier mask stays, and None if a new one is to replace it."""
+        noted, conflict = earlier.noted, earlier.conflict(origin, self.description.id)
+        about = {"case": earlier.case, "input": origin.input, "mask_digest": earlier.digest}
+        same_scans = noted is not None and earlier.is_of(origin)
+        if conflict is None:
+            assert noted is not None
+            if not same_scans or noted.note["labels"] != self.labels or self._lacks_probabilities(earlier.case):
+                return None
+            if not self.only_mask:
+                earlier.keep_record(origin)
+            return noted.row | about | {"reused": True}
+        if overwrite:
+            return None
+        if noted and same_scans and not noted.intact:
+            return self.corrected_row(earlier) | about
+        message = f"{earlier.path} {conflict}, so it was left alone. Choose another OUT, or add --overwrite."
+        # Figures are shown only if they are this case's. They name the model that made them.
+        figures = noted.row if noted and same_scans else {}
+        return figures | about | {"status": "failed", "message": message, "review": None, "review_reason": None}
+
+    def corrected_row(self, earlier: EarlierMask) -> Row:
+        if not self.only_mask:
+            OutputFolder(self.out).remove(figure_name(earlier.case))  # it shows the model's mask
+        return earlier.corrected_row() | {"mask_digest": earlier.digest}
 
     def end(self, result: Segmentation, carried: Any) -> Row:
-        case = result.case
-        picture = case_figure(case.image[0], case.spacing_mm, result.depth, None, result.cube, result.cube_depth)
-        storage.write_bytes(figure_path(self.out, case.name), picture)
+        """The mask goes first: nothing else can then cost it, and whoever wrote it also writes what belongs to it."""
+        plan: _Plan = carried
+        name, origin, outputs = plan.files.name, plan.origin, OutputFolder(self.out)
+        path, content = self.mask_path(name), result.encode({"input": origin.input, "source": origin.source})
+        if not self._put_mask(name, content, plan.replaces):
+            rival = EarlierMask.read(path, name)
+            if row := rival and self._row_without_work(rival, origin, overwrite=False):
+                return row
+            raise InputError(f"{path} was written by something else meanwhile, so it was left alone. Predict again.")
+        row = result.row | {"input": origin.input, "mask_digest": hashlib.sha256(content).hexdigest()}
         if self.probabilities:
-            storage.write_bytes(self._probabilities_path(case.name), case.frame.encode(result.probabilities))
-        else:
-            storage.remove(self._probabilities_path(case.name))  # those of an earlier mask would mislead
-        result.save(_mask_path(self.out, case.name), **carried)  # last, so that a mask means a finished case
-        return result.row
+            outputs.write(self._probabilities_name(name), result.case.frame.encode(result.probabilities))
+        if self.only_mask:
+            return row
+        file = images.read(path)
+        if (note := file.note()[0]) and note.get("input") == origin.input:
+            keep_record(name, file, note, asdict(origin))
+        try:
+            case = result.case
+            picture = case_figure(case.image[0], case.spacing_mm, result.depth, None, result.cube, result.cube_depth)
+            outputs.write(figure_name(name), picture)
+        except Exception as error:  # The mask stands without its picture.
+            row["message"] = f"No picture: {explain(error)}"
+        return row
 
-    def _probabilities_path(self, name: str) -> str:
-        return storage.join(self.out, "probabilities", f"{name}_probabilities.nii.gz")
+    def _put_mask(self, name: str, content: bytes, replaces: str | None) -> bool:
+        """Write the mask, unless another command or the user has written to its place since `begin` looked."""
+        path = self.mask_path(name)
+        # What belongs to an earlier mask would mislead beside this one, also after a kill.
+        outdated = [self._probabilities_name(name), *([] if self.only_mask else [figure_name(name)])]
+        with locked(path):
+            try:
+                if storage.digest(path) != replaces:
+                    return False
+            except FileNotFoundError:
+                replaces = None
+            for companion in outdated:
+                OutputFolder(self.out).remove(companion)
+            if replaces is None:
+                return storage.create_bytes(path, content)
+            storage.write_bytes(path, content)
+        return True
+
+    def mask_path(self, name: str) -> str:
+        return storage.join(self.out, self.only_mask) if self.only_mask else mask_path(self.out, name)
+
+    def _probabilities_name(self, name: str) -> str:
+        if self.only_mask:
+            return f"{self.only_mask.removesuffix('.nii.gz')}_probabilities.nii.gz"
+        return f"probabilities/{name}_probabilities.nii.gz"
+
+    def _lacks_probabilities(self, name: str) -> bool:
+        return self.probabilities and not OutputFolder(self.out).has(self._probabilities_name(name))
 
 
 def predict(
@@ -97,88 +163,127 @@ def predict(
 ) -> list[Row]:
     """Write OUT/<case>.nii.gz, cases.csv and report.html, and return the rows of the cases in `data`.
 
+    If `out` ends in .nii.gz, it is the mask of the one case in `data`, and no table or report is written.
     `reading.labels` is the scheme in which masks are written. A failed case has the status "failed".
     """
-    model, out = storage.absolute(model), storage.absolute(out)
+    model, data, out = storage.absolute(model), storage.absolute(data), storage.absolute(out)
     description = describe(model, overrides or {})
     settings = description.settings
     check_settings(settings, trust_code=trust_code)
-    labels = check_scheme(reading.labels or description.labels)
-    _saved_rows(out)  # refuses somebody else's cases.csv before anything is written beside it
+    only_mask = storage.name(out) if names_a_mask(out) else None
+    job = _Predicting(
+        model,
+        description,
+        device,
+        trust_code,
+        labels=check_scheme(reading.labels or description.labels),
+        out=storage.parent(out) if only_mask else out,
+        probabilities=probabilities,
+        overwrite=overwrite,
+        only_mask=only_mask,
+    )
+    if only_mask:
+        return _predict_file(job, reading.find(data, settings.data.modalities), data)
+    require_folder_name(out, remedy="Masks are compressed: end OUT in .nii.gz for one case's mask, or name a folder.")
+    table = CaseTable(out)  # refuses somebody else's cases.csv before anything is written beside it
     with recording(out, "predict", {"model": description.id, **settings.model_dump(mode="json")}) as status:
-        found = reading.find(data, settings.data.modalities)
-        _protect_inputs(found.cases, out)
-        job = _Predicting(model, description, device, trust_code, labels, out, probabilities, overwrite)
-        rows: dict[str, Row] = {}
-        for problem in found.problems:
-            earlier = rows.get(problem.case, {}).get("message", "")
-            rows[problem.case] = {
-                "case": problem.case,
-                "status": "failed",
-                "message": f"{earlier} {problem.message}".strip(),
-            }
-        saved_at = time.monotonic()
-        try:
-            for row in job.rows(found.cases, "Predicting"):
-                rows[row["case"]] = row
-                if time.monotonic() - saved_at > SAVE_SECONDS:
-                    _save_rows(out, rows)
-                    saved_at = time.monotonic()
-        finally:
-            status.failures += [
-                {"case": name, "message": row["message"]}
-                for name, row in sorted(rows.items())
-                if row["status"] == "failed"
-            ]
-            _save_rows(out, rows)
-        return [rows[name] for name in sorted(rows)]
+        return _predict_folder(job, reading.find(data, settings.data.modalities), data, table, status)
 
 
-def _protect_inputs(cases: Sequence[CaseFiles], out: str) -> None:
+def names_a_mask(out: str) -> bool:
+    """Whether OUT is one mask's file. The first release made a folder of such a name, and that stays a folder."""
+    return out.endswith(".nii.gz") and not (os.path.isdir(out) or storage.exists(storage.join(out, CASE_TABLE)))
+
+
+def _predict_file(job: _Predicting, found: Found, data: str) -> list[Row]:
+    names = {files.name for files in found.cases} | {problem.case for problem in found.problems}
+    path = job.mask_path("")
+    if len(names) > 1:
+        raise InputError(f"{path} can hold one mask, and {data} holds {len(names)} cases. Give a folder as OUT.")
+    _protect_inputs(job, found.cases)
+    rows = [*_problem_rows(found), *job.rows(found.cases, "Predicting")]
+    for row in rows:
+        row.pop("input", None)
+        if row.pop("mask_digest", None) and not storage.exists(path):
+            raise InputError(
+                f"A worker wrote {path} on its own disk. Write to s3://, or to a disk that all nodes share."
+            )
+    return rows
+
+
+def _predict_folder(job: _Predicting, found: Found, data: str, table: CaseTable, status: Status) -> list[Row]:
+    _protect_inputs(job, found.cases)
+    status.notes += getattr(found, "notes", [])
+    first_scans = {files.name: files.scan_paths[0] for files in found.cases}
+    rows: dict[str, Row] = {}
+    sources: dict[str, Source] = {}
+
+    def add(row: Row) -> None:
+        name = row["case"]
+        sources[name] = Source(data, first_scans.get(name), row.pop("input", None), row.pop("mask_digest", None))
+        rows[name] = row
+        table.add(row, sources[name])
+
+    departed: dict[str, bool] = {}
+    saved_at = time.monotonic()
+    try:
+        for row in _problem_rows(found):
+            add(row)
+        for row in job.rows(found.cases, "Predicting"):
+            add(_corrected_before_records(job, row, table.rows_at_start.get(row["case"])) or row)
+            if time.monotonic() - saved_at > SAVE_SECONDS:
+                table.save()
+                saved_at = time.monotonic()
+        departed = table.departed(data, sources)
+    finally:
+        status.failures += [
+            {"case": name, "message": row["message"]} for name, row in sorted(rows.items()) if row["status"] == "failed"
+        ]
+        table.save(departed)
+    if left := sorted(name for name, has_mask in departed.items() if has_mask):
+        status.notes.append(
+            f"{len(left)} case(s), such as {left[0]}, have been removed from their data set or renamed. "
+            f"Their masks stay, and {REMOVED_TABLE} keeps the rows that have left {CASE_TABLE}."
+        )
+        logging.getLogger(__name__).warning(status.notes[-1])
+    return [rows[name] for name in sorted(rows)]
+
+
+def _problem_rows(found: Found) -> Iterator[Row]:
+    messages: dict[str, list[str]] = {}
+    for problem in found.problems:
+        messages.setdefault(problem.case, []).append(problem.message)
+    for case, parts in messages.items():
+        yield {"case": case, "status": "failed", "message": " ".join(parts)}
+
+
+def _corrected_before_records(job: _Predicting, row: Row, saved_row: Row | None) -> Row | None:
+    """The row of a mask whose note an editor dropped before its folder kept records. Only cases.csv knows it."""
+    if row["status"] != "failed" or not row.get("mask_digest") or not saved_row:
+        return None
+    earlier = EarlierMask.read(job.mask_path(row["case"]), row["case"], saved_row)
+    if earlier is None or earlier.noted is None or "input" in earlier.noted.note or "model" not in earlier.noted.note:
+        return None
+    reason = "the edited mask no longer says which scans it was made from"
+    return job.corrected_row(earlier) | {"input": row["input"], "review": True, "review_reason": reason}
+
+
+def _protect_inputs(job: _Predicting, cases: Sequence[CaseFiles]) -> None:
     """No option lets a mask replace a scan or a reference."""
 
     def real(path: str) -> str:
         return path if storage.is_remote(path) else os.path.realpath(path)
 
-    masks = {real(_mask_path(out, files.name)) for files in cases}
+    masks = {real(job.mask_path(files.name)) for files in cases}
     for files in cases:
         for path in filter(None, [*files.scan_paths, files.label]):
-            if real(path) in masks and not _is_our_mask(path):
+            if real(path) in masks and not _is_our_mask(path, edited_too=not job.overwrite):
                 raise InputError(f"A mask would replace {path}, which is one of the input files. Choose another OUT.")
 
 
-def _is_our_mask(path: str) -> bool:
+def _is_our_mask(path: str, *, edited_too: bool) -> bool:
     try:
-        return read_note(path)[1]
+        note, intact = read_note(path)
     except InputError:
         return False
-
-
-def _mask_path(out: str, name: str) -> str:
-    return storage.join(out, f"{name}.nii.gz")
-
-
-def _saved_rows(out: str) -> dict[str, Row]:
-    path = storage.join(out, "cases.csv")
-    if not storage.exists(path):
-        return {}
-    remedy = (
-        "Move it away, and the rows of the cases that you predict come back from their masks; or choose another OUT."
-    )
-    try:
-        rows = read_csv(path)
-    except InputError as error:
-        raise InputError(f"{error} {remedy}") from None
-    if rows and not {"case", "status", "review", "model"} <= rows[0].keys():
-        raise InputError(f"{path} does not have the columns that `omtseg predict` writes. {remedy}")
-    return {row["case"]: dict(row) for row in rows}
-
-
-def _save_rows(out: str, rows: Mapping[str, Row]) -> None:
-    """Merge into cases.csv. Other cases' rows, columns that a user added, and a kept mask's figures all stay."""
-    merged = _saved_rows(out)
-    columns = list(dict.fromkeys([*COLUMNS, *(column for row in merged.values() for column in row)]))
-    for name, row in rows.items():
-        ours = [column for column in COLUMNS if column in row or row["status"] != "failed"]
-        merged[name] = merged.get(name, {}) | {column: row.get(column) for column in ours}
-    write_csv(storage.join(out, "cases.csv"), [merged[name] for name in sorted(merged)], columns)
+    return intact or (edited_too and note is not None)

@@ -41,8 +41,12 @@ _PLANES = ((0, "sagittal", "A", "P"), (1, "coronal", "R", "L"), (2, "axial", "R"
 
 
 def figure_path(folder: str, case: str) -> str:
-    """Where a job saves a case's picture, and where the report looks for it."""
-    return storage.join(folder, "figures", f"{case}.jpg")
+    return storage.join(folder, figure_name(case))
+
+
+def figure_name(case: str) -> str:
+    """The name of a case's picture in an `OutputFolder`, where the report looks for it."""
+    return f"figures/{case}.jpg"
 
 
 def case_figure(

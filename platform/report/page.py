@@ -12,8 +12,9 @@ from typing import Any
 import jinja2
 
 from omtseg.data import storage
+from omtseg.data.outputs import OutputFolder
 from omtseg.report import curves, sections
-from omtseg.report.figures import ERROR_COLOURS, TISSUE_COLOURS, figure_path
+from omtseg.report.figures import ERROR_COLOURS, TISSUE_COLOURS, figure_name
 from omtseg.report.saved import Saved, read_saved
 
 # Pictures are most of the page's size, at about 25 kB each.
@@ -26,10 +27,14 @@ def write_report(folder: str) -> str:
     saved = read_saved(folder)
     ranked = sections.ranked_cases(saved)
     on_disk = {storage.name(path) for path in storage.list_files(storage.join(folder, "figures"))}
-    pictured = [case for case in ranked if storage.name(figure_path(folder, case)) in on_disk and "/" not in case]
-    shown = pictured[:MAX_FIGURES]
+    # A failed case's picture would be that of an earlier mask, which may be another patient's.
+    failed = {row["case"] for row in saved.tables["cases"] if row["status"] == "failed" and not saved.tables["scores"]}
+    pictured = [case for case in ranked if storage.name(figure_name(case)) in on_disk and "/" not in case]
+    pictured = [case for case in pictured if case not in failed]
+    outputs, wanted = OutputFolder(folder), pictured[:MAX_FIGURES]
     with ThreadPoolExecutor(8) as pool:  # On S3 the time is all latency.
-        images = list(pool.map(storage.read_bytes, (figure_path(folder, case) for case in shown)))
+        read = zip(wanted, pool.map(outputs.read, map(figure_name, wanted)), strict=True)
+        shown = {case: image for case, image in read if image is not None}
     has_truth = bool(saved.tables["scores"] or saved.tables["validation"])
     script = (_TEMPLATES / "report.js").read_text("utf-8")
 
@@ -46,9 +51,9 @@ def write_report(folder: str) -> str:
             saved.tables["history"], [row.get("trial", "") for row in sections.ranked_trials(saved)]
         ),
         plot=curves,
-        figures=[(case, ranked[case], _base64(image)) for case, image in zip(shown, images, strict=True)],
+        figures=[(case, ranked[case], _base64(image)) for case, image in shown.items()],
         figure_numbers={case: index for index, case in enumerate(shown)},
-        figure_count=len(pictured),
+        figure_count=len(pictured) - len(wanted) + len(shown),
         has_truth=has_truth,
         legend=ERROR_COLOURS if has_truth else TISSUE_COLOURS,
         best_yaml=saved.best_yaml,
@@ -56,10 +61,8 @@ def write_report(folder: str) -> str:
         script=script,
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
     )
-    path = storage.join(folder, "report.html")
     # File names that are not valid Unicode reach Python as lone surrogates.
-    storage.write_bytes(path, page.encode(errors="backslashreplace"))
-    return path
+    return outputs.write("report.html", page.encode(errors="backslashreplace"))
 
 
 @functools.cache

@@ -1,11 +1,13 @@
 """Reading what the jobs saved in a folder. Every file is optional."""
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from omtseg.data import storage
-from omtseg.data.tables import read_csv
+from omtseg.data.outputs import OutputFolder
+from omtseg.data.tables import CASE_TABLE, decode_csv, is_case_table
 from omtseg.errors import InputError
 
 Row = dict[str, str]
@@ -25,31 +27,42 @@ class Saved:
 
 
 def read_saved(folder: str) -> Saved:
-    """A damaged file costs the report only its own section."""
+    """Only what omtseg wrote counts as a result. A damaged or edited file costs the report only its own section."""
     status: dict[str, Any] = {}
     tables: dict[str, list[Row]] = {stem: [] for stem in _TABLES}
-    best_yaml, unreadable = "", []
-    names = ("status.json", "best.yaml", *(f"{stem}.csv" for stem in _TABLES))
-    present = [name for name in names if storage.exists(storage.join(folder, name))]
-    if not present:
-        raise InputError(f"{folder} holds no results. Give the output folder of train, predict, evaluate or tune.")
-    for name in present:
-        path = storage.join(folder, name)
+    best_yaml, unreadable, found = "", [], False
+    for name in ("status.json", "best.yaml", *(f"{stem}.csv" for stem in _TABLES)):
+        if not storage.exists(storage.join(folder, name)):
+            continue
         try:
-            if name == "status.json":
-                status = dict(storage.read_json(path))
+            content = _read_result(folder, name)
+            found = found or content is not None
+            if content is None:
+                unreadable.append(f"{name} is left out: omtseg did not write it, or it has been changed since.")
+            elif name == "status.json":
+                status = dict(json.loads(content))
             elif name == "best.yaml":
-                best_yaml = storage.read_bytes(path).decode()
+                best_yaml = content.decode()
             else:
-                tables[name.removesuffix(".csv")] = read_csv(path)
+                tables[name.removesuffix(".csv")] = decode_csv(content, name)
         except (OSError, TypeError, ValueError) as error:
             unreadable.append(f"{name} could not be read and is left out: {error}")
+    if not found:
+        remedy = "Give the output folder of train, predict, evaluate or tune."
+        raise InputError(" ".join([f"{folder} holds no results.", *unreadable, remedy]))
     if status.get("format", STATUS_FORMAT) != STATUS_FORMAT:
         raise InputError(
             f"{storage.join(folder, 'status.json')} has format {status['format']}, and this version reads format "
             f"{STATUS_FORMAT}. Upgrade omtseg."
         )
     return Saved(status, tables, best_yaml, unreadable)
+
+
+def _read_result(folder: str, name: str) -> bytes | None:
+    if name != CASE_TABLE:
+        return OutputFolder(folder).read(name)
+    content = storage.read_bytes(storage.join(folder, name))
+    return content if is_case_table(content) else None
 
 
 def number(cell: str | None) -> float | None:

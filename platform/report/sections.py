@@ -47,7 +47,9 @@ def tiles(saved: Saved) -> list[Tile]:
         empty = sum(row.get("status") == "nothing detected" for row in cases)
         found.append(Tile("Cases segmented", f"{len(cases) - failed} of {len(cases)}", f"{empty} with no tumour found"))
         found.append(Tile("To review", str(sum(row.get("review") == "True" for row in cases))))
-        if volumes := numbers(cases, "wt_ml"):
+        if corrected := sum(row.get("status") == "corrected" for row in cases):
+            found.append(Tile("Corrected by hand", str(corrected)))
+        if volumes := numbers([row for row in cases if row.get("status") != "failed"], "wt_ml"):
             found.append(Tile("Median whole tumour", f"{summarise(volumes).median:.1f} mL"))
     for row in _validation_summary(tables["validation"]):
         found.append(

@@ -13,6 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from omtseg.data import storage
+from omtseg.data.outputs import OutputFolder
 from omtseg.errors import OmtsegError
 from omtseg.report.page import write_report
 from omtseg.report.saved import STATUS_FORMAT
@@ -79,7 +80,7 @@ def require_shared(folder: str) -> None:
 
 def _save(folder: str, status: Status) -> None:
     text = json.dumps({"format": STATUS_FORMAT, **asdict(status)}, indent=2, default=str)
-    storage.write_bytes(storage.join(folder, "status.json"), text.encode())
+    OutputFolder(folder).write("status.json", text.encode())
 
 
 def _versions() -> dict[str, str]:

@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -86,3 +87,44 @@ def test_a_mistake_is_one_line_and_writes_nothing(omtseg, phantoms, tmp_path):
     message, _ = omtseg("train", phantoms, tmp_path / "run", "--set", "omt.partitions=11")
     assert message.startswith("Error: omt.partitions")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "evaluate p t OUT --against a --against b",
+        "evaluate p t OUT --against=a --labels msd --against b",
+        "train data OUT --fold 0 --fold 1",
+        "tune data OUT --space s --early-stopping --no-early-stopping",
+    ],
+)
+def test_an_option_given_twice_is_refused(omtseg, tmp_path, arguments):
+    message, _ = omtseg(*(tmp_path / "out" if word == "OUT" else word for word in arguments.split()))
+    assert "given twice" in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_same_value_twice_is_no_mistake(omtseg, phantoms):
+    assert omtseg("check", phantoms / "phantom-0-000", "--labels=brats2023", "--labels", "brats2023")[0] == 0
+
+
+def test_sigterm_ends_a_command_as_ctrl_c_does(omtseg, phantoms, tmp_path, monkeypatch):
+    before = signal.getsignal(signal.SIGTERM)
+    monkeypatch.setattr("omtseg.jobs.evaluate.read_mask", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    try:
+        assert omtseg("evaluate", phantoms, phantoms, tmp_path)[0] == 143
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert json.loads((tmp_path / "status.json").read_text())["outcome"] == "interrupted"
+
+
+@pytest.mark.parametrize(
+    "command, name",
+    [("cube", "cube.png"), ("cube", "cube_labels.nii.gz"), ("demo", "phantoms/test/phantom-1000-000/dataset.json")],
+)
+def test_a_users_file_is_refused_before_any_is_written(omtseg, phantoms, tmp_path, command, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    message, _ = omtseg(command, *([phantoms / "phantom-0-000"] if command == "cube" else []), tmp_path)
+    assert name in message
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]

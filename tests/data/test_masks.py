@@ -43,3 +43,24 @@ def test_an_edit_shows_but_saving_again_does_not(prediction, voxel, shift_mm, in
     affine[0, 3] += shift_mm
     nibabel.Nifti1Image(voxels, affine, image.header).to_filename(prediction)
     assert read_note(prediction) == ({"labels": "msd"}, intact)
+
+
+@pytest.mark.parametrize("written", ["brats2021", "brats2023", "msd"])
+@pytest.mark.parametrize("now", ["brats2021", "brats2023", "brats2024-ped", "msd"])
+@pytest.mark.parametrize("corrected", [False, True])
+def test_a_note_that_outlives_a_relabelling_is_never_believed(tmp_path, written, now, corrected):
+    write_case(tmp_path)
+    case, depth, path = read_only(tmp_path), phantom().depth.copy(), tmp_path / "mask.nii.gz"
+    voxel_ml = 5.0 * 5.5 * 5.25 / 1000
+    row = {f"{name}_ml": round(np.sum(depth > r) * voxel_ml, 3) for r, name in enumerate(("wt", "tc", "et"))}
+    path.write_bytes(case.frame.encode(from_depth(case.depth, written), {"labels": written, "row": row}))
+    if corrected:
+        depth[tuple(np.argwhere(depth == 1)[:3].T)] = 0
+    image = nibabel.load(path)
+    nibabel.Nifti1Image(from_depth(depth, now), image.affine, image.header).to_filename(path)
+    assert np.array_equal(read_mask(str(path), now, declared=True).depth, depth)
+    if corrected and now != written:
+        with pytest.raises(InputError, match=f"written with {written} labels.*--labels"):
+            read_mask(str(path), written)
+    else:
+        assert np.array_equal(read_mask(str(path), written).depth, depth)

@@ -204,3 +204,48 @@ def test_pictures_have_the_scan_behind_them_when_the_references_lie_beside_it(tm
         pixels = np.asarray(Image.open(figure_path(str(tmp_path / "out"), files.name)), int)
         lit[truth] = np.mean((np.ptp(pixels, axis=2) < 8) & (pixels[..., 0] > 20))
     assert lit["scans"] > 0.2 > 0.02 > lit["masks"]
+
+
+@pytest.mark.parametrize("name", ["scores.csv", "summary.csv", "comparison.csv", "differences.csv"])
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_users_table_is_never_replaced_or_deleted(study, name, edited):
+    path, against = study / "out" / name, str(study / "predicted")
+    path.parent.mkdir()
+    if edited:
+        run(study, against=against)
+    with path.open("ab") as file:
+        file.write(b"private\r\n")
+    before = {path: path.read_bytes() for path in (study / "out").glob("*.*") if path.is_file()}
+    with pytest.raises(InputError, match=name):
+        run(study, against=against)
+    assert before == {path: path.read_bytes() for path in (study / "out").glob("*.*") if path.is_file()}
+    if name in ("comparison.csv", "differences.csv"):
+        run(study)
+        assert path.read_bytes() == before[path]
+        assert "private" not in (study / "out/report.html").read_text()
+
+
+def test_results_without_receipts_are_known_by_their_content(study):
+    run(study, against=str(study / "predicted"))
+    shutil.rmtree(study / "out/.omtseg")
+    run(study)
+    names = {path.name for path in (study / "out").rglob("*.*") if path.is_file()}
+    assert names == {"scores.csv", "summary.csv", "status.json", "report.html", "a.jpg", "b.jpg", "c.jpg"}
+
+
+def test_a_case_that_kills_its_worker_fails_alone(study, monkeypatch):
+    def fan_out(function, tasks, *_, lost, **__):
+        return [(lost if task.case == "b" else function)(task) for task in tasks]
+
+    monkeypatch.setattr("omtseg.jobs.evaluate.fan_out", fan_out)
+    result = run(study)
+    assert [(failure["case"], "worker died" in failure["message"]) for failure in result.failures] == [("b", True)]
+    assert row_of(result.summary)["mean"] == pytest.approx(2 / 3)
+
+
+def test_a_prediction_cropped_to_its_extent_scores_as_the_whole(study):
+    affine = nib.affines.from_matvec(np.eye(3), (-20, 7, 3))
+    for case in "abc":
+        save(study / "truth", case, tumour(), affine=affine)
+        save(study / "predicted", case, tumour()[4:31, 6:, 2:], affine=nib.affines.from_matvec(np.eye(3), (-16, 13, 5)))
+    assert [row["mean"] for row in run(study).summary if row["metric"] == "dice"] == [1, 1, 1]

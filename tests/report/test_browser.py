@@ -5,10 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from omtseg.data import storage
+from omtseg.data.outputs import OutputFolder
 from omtseg.data.phantoms import make_phantom
-from omtseg.data.tables import write_csv
-from omtseg.report import figure_path, recording
+from omtseg.report import figure_name, recording
 from omtseg.report.figures import case_figure
 from omtseg.report.page import MAX_FIGURES
 
@@ -45,9 +44,11 @@ def show(browser, tmp_path, figure):
                 status.notes.append(note)
                 status.failures.append({"case": note, "message": note})
             for stem, rows in tables.items():
-                write_csv(storage.join(folder, f"{stem}.csv"), rows)
+                if stem == "cases":
+                    rows = [row | {key: row.get(key) for key in ("status", "review", "model")} for row in rows]
+                OutputFolder(folder).write_csv(f"{stem}.csv", rows)
             for case in pictured:
-                storage.write_bytes(figure_path(folder, case), figure)
+                OutputFolder(folder).write(figure_name(case), figure)
         page.goto((tmp_path / "out/report.html").rename(tmp_path / "alone.html").as_uri())
         return page
 

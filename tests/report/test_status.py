@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from omtseg.data.outputs import OutputFolder
 from omtseg.errors import InputError
 from omtseg.report import recording, write_report
 
@@ -42,8 +43,11 @@ def test_a_job_that_raises_still_gets_its_report(tmp_path, error, outcome, has_t
     assert "did not finish" in (tmp_path / "report.html").read_text()
 
 
-def test_an_unwritable_report_does_not_hide_the_jobs_error(tmp_path, caplog):
-    (tmp_path / "report.html").mkdir()
+def test_an_unwritable_report_does_not_hide_the_jobs_error(tmp_path, caplog, monkeypatch):
+    def refuse(folder):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr("omtseg.report.status.write_report", refuse)
     with pytest.raises(InputError, match="no scans"), recording(str(tmp_path), "train"):
         raise InputError("no scans")
     assert "could not be written" in caplog.text
@@ -51,16 +55,31 @@ def test_an_unwritable_report_does_not_hide_the_jobs_error(tmp_path, caplog):
 
 def test_a_damaged_file_costs_only_its_section(tmp_path):
     (tmp_path / "status.json").write_text('{"format": 1, "comm')
-    (tmp_path / "history.csv").write_text("network,epoch,loss,dice\nmain,1,nan,\nmain,2,0.5,\n")
-    (tmp_path / "cases.csv").write_text("case,status\nkept-case,ok\n")
+    OutputFolder(str(tmp_path)).write("history.csv", b"network,epoch,loss,dice\nmain,1,nan,\nmain,2,0.5,\n")
+    (tmp_path / "cases.csv").write_text("case,status,review,model\nkept-case,ok,False,m\n")
     page = Path(write_report(str(tmp_path))).read_text()
-    assert "status.json could not be read" in page
+    assert "status.json is left out" in page
     assert "kept-case" in page
 
 
 def test_folders_without_results_and_newer_formats_are_refused(tmp_path):
     with pytest.raises(InputError, match="holds no results"):
         write_report(str(tmp_path))
-    (tmp_path / "status.json").write_text('{"format": 2}')
+    OutputFolder(str(tmp_path)).write("status.json", b'{"format": 2}')
     with pytest.raises(InputError, match="Upgrade"):
         write_report(str(tmp_path))
+
+
+def test_a_users_files_are_kept_and_never_shown_as_results(tmp_path):
+    names = ("status.json", "report.html", "best.yaml", "cases.csv", "scores.csv", "history.csv", "figures/a.jpg")
+    (tmp_path / "figures").mkdir()
+    for name in names:
+        (tmp_path / name).write_text("case,dice\nprivate,1\n")
+    with recording(str(tmp_path), "train") as status:
+        status.notes.append("our note")
+        OutputFolder(str(tmp_path)).write_csv("validation.csv", [{"case": "a", "split": "test", "dice_WT": 0.5}])
+    assert {(tmp_path / name).read_text() for name in names} == {"case,dice\nprivate,1\n"}
+    page = (tmp_path / "report.omtseg.html").read_text()
+    assert "our note" in page
+    assert "private" not in page
+    assert "data:image/jpeg" not in page

@@ -126,6 +126,7 @@ def train(
     splits: Annotated[str | None, Option(metavar="FILE", help="Import nnU-Net's splits_final.json.")] = None,
     init: Annotated[str | None, Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     skip_bad: o.SkipBad = False,
+    allow_failures: o.AllowFailures = False,
     labels: o.Labels = None,
     channels: o.Channels = None,
     trust_names: o.TrustNames = False,
@@ -151,7 +152,7 @@ def train(
     printing.table(rows, ("Dice", "cases", "WT", "TC", "ET"))
     if result.model:
         print(f"The model is in {result.model}, and report.html is beside it.")
-    printing.exit_on(result.unscored)
+    printing.exit_on(result.unscored, allowed=allow_failures)
 
 
 @command
@@ -160,9 +161,10 @@ def predict(
     data: o.Data,
     out: Annotated[str, Argument(metavar="OUT", help="The folder for the masks, or one case's mask, NAME.nii.gz.")],
     overrides: o.Overrides = None,
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     probabilities: Annotated[bool, Option("--probabilities", help="Also write WT, TC and ET probabilities.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace edited masks, and those of other models.")] = False,
+    allow_failures: o.AllowFailures = False,
     labels: o.Labels = None,
     channels: o.Channels = None,
     trust_names: o.TrustNames = False,
@@ -188,7 +190,8 @@ def predict(
         printing.one_mask(rows[0], out)
     else:
         printing.masks(rows, out)
-    printing.exit_on([row for row in rows if row["status"] == "failed"])
+    failures = [row for row in rows if row["status"] == "failed"]
+    printing.exit_on(failures, allowed=allow_failures and len(failures) < len(rows))
 
 
 @command
@@ -234,6 +237,7 @@ def tune(
     early_stopping: Annotated[bool, Option(help="Stop trials that fall behind, by ASHA.")] = True,
     at_once: Annotated[int | None, Option(metavar="N", help="The most trials that run side by side.")] = None,
     skip_bad: o.SkipBad = False,
+    allow_failures: o.AllowFailures = False,
     labels: o.Labels = None,
     channels: o.Channels = None,
     trust_names: o.TrustNames = False,
@@ -259,7 +263,7 @@ def tune(
     printing.table(result.rows, ("trial", "status", "dice", "epochs", *result.swept))
     if result.best is not None:
         print(f"Trial {result.best} is best. best.yaml, trials.csv and report.html are in {run}.")
-    printing.exit_on(result.failures)
+    printing.exit_on(result.failures, allowed=allow_failures and result.best is not None)
 
 
 @command

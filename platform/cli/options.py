@@ -23,6 +23,7 @@ Channels = Annotated[str | None, Option(metavar="ORDER", help="The order of numb
 TrustNames = Annotated[bool, Option("--trust-names", help="Flag, not refuse, files whose anatomy looks wrong.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Import the network class that a model or run names.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out the cases that have a problem, and go on.")]
+AllowFailures = Annotated[bool, Option("--allow-failures", help="Exit with 0 even if some cases or trials fail.")]
 
 
 def choices(preset: str | None, config: str | None, overrides: list[str] | None) -> "Choices":

@@ -66,11 +66,12 @@ def evaluation(result: "Evaluation") -> None:
         print(note)
 
 
-def exit_on(failures: Sequence[Mapping[str, str]]) -> None:
-    """Name each failure, and end with status 1 if there is one."""
+def exit_on(failures: Sequence[Mapping[str, str]], *, allowed: bool = False) -> None:
+    """Name each failure, and end with status 1 if there is one, unless failures are `allowed`."""
     for failure in failures:
         case, message = failure["case"], failure["message"]
         typer.echo(message if message.startswith(case) else f"{case}: {message}", err=True)
     if failures:
         typer.echo(f"{len(failures)} problem(s).", err=True)
-        raise typer.Exit(1)
+        if not allowed:
+            raise typer.Exit(1)

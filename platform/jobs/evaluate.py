@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from omtseg.data import storage
 from omtseg.data.case import read_case
-from omtseg.data.discovery import CaseFiles, find_cases
+from omtseg.data.discovery import CaseFiles, find_cases, find_predictions
 from omtseg.data.masks import Mask, MaskFile, find_masks, read_mask
 from omtseg.data.outputs import OutputFolder, require_folder_name
 from omtseg.errors import InputError, OmtsegError
@@ -146,7 +146,7 @@ def evaluate(
 def _find_predictions(
     folder: str, references: dict[str, MaskFile], labels: str | None, prediction_labels: str | None
 ) -> dict[str, _Prediction]:
-    masks = find_masks(folder, prediction_labels or labels)
+    masks = find_predictions(folder, references, prediction_labels or labels)
     if not masks.keys() & references.keys():
         held = f"holds {_listed(sorted(masks))}" if masks else "holds no masks"
         raise InputError(

@@ -213,7 +213,6 @@ def _predict_file(job: _Predicting, found: Found, data: str) -> list[Row]:
 
 def _predict_folder(job: _Predicting, found: Found, data: str, table: CaseTable, status: Status) -> list[Row]:
     _protect_inputs(job, found.cases)
-    status.notes += getattr(found, "notes", [])
     first_scans = {files.name: files.scan_paths[0] for files in found.cases}
     rows: dict[str, Row] = {}
     sources: dict[str, Source] = {}

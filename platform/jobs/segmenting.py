@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -47,17 +47,18 @@ class Segmenting(ABC):
         gpus = 0.0
         # Even one case must leave a head that has no GPU.
         in_cluster = cluster.on_cluster() or (cluster.ray_allowed() and cluster.connected())
-        if uses_ray(len(cases), seconds_each) or (in_cluster and self.device == "cuda"):
-            cluster.connect()
+        if uses_ray(len(cases), seconds_each) or (in_cluster and self.device.startswith("cuda")):
+            cluster.connect(self.device)
             if cluster.wants_gpu(self.device):
                 cluster.require(1, 1, 1, "Add a GPU node, or choose the device cpu.")
                 gpus = 1 / view.phases
         if not gpus:
             return fan_out(self._whole, cases, description, seconds_each=seconds_each, lost=lost)
-        steps = [Step(self._open)]
+        job = replace(self, device=cluster.worker_device(self.device))
+        steps = [Step(job._open)]
         for _ in range(view.phases):
-            steps += [Step(partial(self._advance, "project")), Step(partial(self._advance, "forward"), gpus)]
-        return stream([*steps, Step(partial(self._advance, "finish"))], cases, description, lost=lost)
+            steps += [Step(partial(job._advance, "project")), Step(partial(job._advance, "forward"), gpus)]
+        return stream([*steps, Step(partial(job._advance, "finish"))], cases, description, lost=lost)
 
     def segmenter(self) -> Segmenter:
         return _loaded(self.model, self.description.model_dump_json(), self.device, self.trust_code)

@@ -64,9 +64,12 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
             _save(folder, status)
             write_report(folder)
         except Exception as error:  # The job's own result or exception matters more than its report.
-            logging.getLogger(__name__).warning(
-                "The report in %s could not be written: %s. `omtseg report` tries again.", folder, error
-            )
+            if not (isinstance(error, storage.OutageError) and status.outcome == "failed"):
+                logging.getLogger(__name__).warning(
+                    "The report in %s could not be written: %s. `omtseg report` tries again.",
+                    folder,
+                    str(error).rstrip("."),
+                )
 
 
 def require_shared(folder: str) -> None:

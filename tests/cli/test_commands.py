@@ -128,3 +128,14 @@ def test_a_users_file_is_refused_before_any_is_written(omtseg, phantoms, tmp_pat
     message, _ = omtseg(command, *([phantoms / "phantom-0-000"] if command == "cube" else []), tmp_path)
     assert name in message
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_failures_can_be_allowed_unless_every_case_fails(omtseg, phantoms, trained_run, tmp_path):
+    for name in ("phantom-0-000", "phantom-0-001"):
+        shutil.copytree(phantoms / name, tmp_path / "data" / name)
+    next((tmp_path / "data/phantom-0-001").glob("*flair*")).write_bytes(b"x")
+    model, out = trained_run / "model", tmp_path / "out"
+    status, printed = omtseg("predict", model, tmp_path / "data", out, "--allow-failures")
+    assert (status, "1 problem(s)" in printed) == (0, True)
+    assert omtseg("predict", model, tmp_path / "data", out)[0] == 1
+    assert omtseg("predict", model, tmp_path / "data/phantom-0-001", out, "--allow-failures")[0] == 1

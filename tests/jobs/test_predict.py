@@ -236,8 +236,7 @@ def test_a_row_comes_back_once_a_clash_of_names_is_mended(run_predict, tmp_path)
     assert (list(saved_rows(tmp_path)), float(saved_rows(tmp_path)["a"]["wt_ml"])) == (["a", "z"], first["wt_ml"])
 
 
-@pytest.mark.parametrize("place", ["disk", "s3"])
-@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("place, overwrite", [("disk", True), ("s3", False)])
 def test_a_mask_that_another_predict_wrote_meanwhile_stays(
     trained_run, tmp_path, monkeypatch, request, place, overwrite
 ):

@@ -177,7 +177,7 @@ def test_a_mirrored_or_foreign_label_does_not_fit(depth):
 
 def test_a_label_is_refused_only_where_a_flair_must_show_it():
     mirrored = phantom().depth[:, ::-1]
-    with pytest.raises(InputError, match="seg.nii: the label does not fit the scans.*mirrored"):
+    with pytest.raises(InputError, match=r"seg.nii: the label does not fit the scans.*mirrored"):
         label_reasons(mirrored, trust=False)
     assert "does not fit" in label_reasons(mirrored, OTHER_NAMES, trust=False)[0]
 

@@ -107,4 +107,4 @@ def _log_ratio(one: float, other: float) -> float:
 
 
 def _share(of: NDArray[np.bool_], among: NDArray[np.bool_]) -> float:
-    return np.count_nonzero(of & among) / max(np.count_nonzero(among), 1)
+    return int(np.count_nonzero(of & among)) / max(int(np.count_nonzero(among)), 1)

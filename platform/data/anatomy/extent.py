@@ -78,7 +78,7 @@ def coverage(lattice: Lattice) -> list[float]:
         thick = eroded(gaps)
         if thick.any():
             thick = gaps & ~eroded(eroded(~np.pad(thick, 2)))[2:-2, 2:-2, 2:-2]
-        shares.append(1 - np.count_nonzero(thick) / np.count_nonzero(lattice.brain))
+        shares.append(1 - float(np.count_nonzero(thick) / np.count_nonzero(lattice.brain)))
     return shares
 
 

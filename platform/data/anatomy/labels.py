@@ -128,8 +128,8 @@ def outline_fits(
 
 def _sign_balance(inner: Values, outer: Values) -> float:
     """Pairs of equal values, as where the sequence does not reach, count for nothing."""
-    brighter, darker = np.count_nonzero(inner > outer), np.count_nonzero(inner < outer)
-    return float(abs(brighter - darker) / max(brighter + darker, _LEAST_FACES))
+    brighter, darker = int(np.count_nonzero(inner > outer)), int(np.count_nonzero(inner < outer))
+    return abs(brighter - darker) / max(brighter + darker, _LEAST_FACES)
 
 
 def _check_nesting(depth: NDArray[np.uint8], spacing_mm: Sequence[float], scheme: str) -> Iterator[Finding]:

@@ -34,7 +34,7 @@ class Lattice:
         steps = cell_steps(brain, spacing_mm)
         inside = pick_cells(brain, steps)
         picked = [pick_cells(channel, steps) for channel in image]
-        tissue = ~dark_cells(picked, inside).all(axis=0)
+        tissue = ~np.logical_and.reduce(dark_cells(picked, inside))
         if tissue.any():
             inside &= enclosed(tissue)
         cells = np.full((len(names), *np.add(inside.shape, 2 * _BORDER_CELLS)), np.nan, np.float32)
@@ -53,9 +53,8 @@ class Lattice:
     @cached_property
     def centroids_mm(self) -> NDArray[np.float64]:
         """(C, 3): the middle of what each sequence covers."""
-        return (
-            np.array([np.argwhere(covered[::2, ::2, ::2]).mean(axis=0) for covered in self.covered]) * 2 * self.cell_mm
-        )
+        centroids = [np.argwhere(covered[::2, ::2, ::2]).mean(axis=0) for covered in self.covered]
+        return np.asarray(2 * self.cell_mm * centroids)
 
     @cached_property
     def strides(self) -> NDArray[np.intp]:
@@ -65,7 +64,7 @@ class Lattice:
     @cached_property
     def samples(self) -> NDArray[np.intp]:
         """Flat indices, spread evenly over what every sequence covers. The surface, which keeps fat, is left out."""
-        inside = np.flatnonzero(eroded(eroded(self.covered.all(axis=0))))
+        inside = np.flatnonzero(eroded(eroded(np.logical_and.reduce(self.covered))))
         return inside[np.linspace(0, len(inside) - 1, min(len(inside), _SAMPLES)).astype(np.intp)]
 
     @cached_property

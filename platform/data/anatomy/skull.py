@@ -23,8 +23,9 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
     picked = np.array([pick_cells(channel, steps) for channel in image])
     dark = dark_cells(picked, pick_cells(foreground, steps))
     # Where sequences are misaligned, each is empty at some places that the others cover.
-    judged = dark.all(axis=0) | (picked != 0).all(axis=0)
-    head = enclosed(~dark.all(axis=0))
+    all_dark = np.logical_and.reduce(dark)
+    judged = all_dark | (picked != 0).all(axis=0)
+    head = enclosed(~all_dark)
     cells = np.count_nonzero(head)
     if cells < LEAST_SAMPLES:
         return False

@@ -19,6 +19,7 @@ _SAMPLES_APART_MM = 2.0
 _VANISHING = 0.005
 _FAINT = 0.08
 _RINGING = 0.08  # above the bright lobes of cubic and quintic splines and of windowed sincs
+_SPILL = 0.4  # of the brightest neighbour
 _FLAT = 0.002
 _FLAT_SAMPLES = 6
 _NOISE_SIGMAS = 4.0
@@ -103,7 +104,15 @@ def _body(
         )
         tissue &= heights > 0
     if _rings(lines, inside) or (np.mean(_outermost(lines, inside) < 0) > 0.2 and not two_sided):
-        tissue &= (np.abs(heights) if two_sided else heights) > _RINGING * contrast
+        sizes = np.nan_to_num(np.abs(heights) if two_sided else heights, posinf=0, neginf=0)
+        tissue &= sizes > _RINGING * contrast
+        if two_sided:
+            # Tissue of middling brightness equals the background, and can be told only by what surrounds it.
+            tissue |= ndimage.binary_closing(tissue, np.ones((3, 3, 3)))
+        tissue = _filled(_large_pieces(tissue))
+        # Resampling also spills part of each edge voxel outwards, which would darken the scale of intensities.
+        is_rim = ~ndimage.minimum_filter(tissue, 3, mode="nearest")
+        tissue &= ~(is_rim & (sizes < _SPILL * ndimage.maximum_filter(sizes, 3)))
     return _filled(_large_pieces(tissue))
 
 

@@ -201,6 +201,13 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
     scheme = file.scheme or stated_scheme(file, values, files.scheme)
     if scheme is None and _shows_brats2021(stored, image, case.brain):
         scheme = "brats2021"
+    elif scheme is None and not files.trust:
+        # A label that does not fit the scans cannot show its scheme, and to ask for that would hide the real fault.
+        labelled = np.minimum(stored, 1)
+        voxels = int(np.count_nonzero(values)) // math.prod(frame.steps)
+        anatomy.check_label(
+            stored, labelled, image, case.brain, case.spacing_mm, scheme=None, tumour_voxels=voxels, path=file.path
+        )
     tumour = to_depth(values, scheme, file.path)
     depth, region_voxels = cropped(tumour), count_regions(tumour)
     region_ml = np.multiply(region_voxels, math.prod(frame.grid.spacing_mm) / 1000)

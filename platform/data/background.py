@@ -40,7 +40,9 @@ def is_plain(boxed: NDArray[Any], corner: Any, spacing_mm: Sequence[float]) -> b
     return bool(foreground_mm3 < _BRAIN_RANGE_MM3[1])
 
 
-def find_tissue(volume: NDArray[np.float32], spacing_mm: Sequence[float]) -> tuple[NDArray[np.bool_], float] | None:
+def find_tissue(
+    volume: NDArray[np.float32], spacing_mm: Sequence[float], *, averaged: bool = False
+) -> tuple[NDArray[np.bool_], float] | None:
     """Where the tissue is, and the one value to stand for the background. None if no brain stands out from it."""
     finite = np.isfinite(volume)
     samples = _lines(volume, spacing_mm, _LINES_APART_MM / 2, _SAMPLES_APART_MM).astype(float)
@@ -66,7 +68,9 @@ def find_tissue(volume: NDArray[np.float32], spacing_mm: Sequence[float]) -> tup
     if box is None:
         return None
     body = np.zeros_like(tissue)
-    body[box] = _body(tissue[box], heights[box], spacing_mm, sigma, has_seams=len(levels) > 1 and tolerance > 0)
+    body[box] = _body(
+        tissue[box], heights[box], spacing_mm, sigma, has_seams=len(levels) > 1 and (averaged or tolerance > 0)
+    )
     body &= finite & (heights != 0)
     # A whole head is left as it is, for the checks by anatomy to find its skull.
     is_brain = _BRAIN_RANGE_MM3[0] < np.count_nonzero(body) * math.prod(spacing_mm) < _BRAIN_RANGE_MM3[1]

@@ -84,8 +84,17 @@ def _read_scans(files: CaseFiles, modalities: Sequence[str], working_mm: float) 
     if missing := [modality for modality in modalities if modality not in files.scans]:
         raise InputError(f"there is no {' or '.join(missing)} scan beside {files.scan_paths[0]}. Add the missing file.")
     first = min(modalities, key=MODALITIES.index)
-    if files.channels:
-        file = _read_file(files, files.scan_paths[0], len(files.channels))
+    path = files.scan_paths[0]
+    may_be_large = len(files.channels or ()) > 1 and path.lower().endswith(".nii.gz") and path not in files.twins
+    if files.channels and may_be_large and (volumes := nifti.read_volumes(path, len(files.channels))):
+        cuts = {
+            channel: cut(volume, 0, working_mm, identify=channel == first)
+            for channel, volume in zip(files.channels, volumes, strict=True)
+            if channel in modalities
+        }
+        yield from map(cuts.pop, modalities)
+    elif files.channels:
+        file = _read_file(files, path, len(files.channels))
         for modality in modalities:
             yield cut(file, files.channels.index(modality), working_mm, identify=modality == first)
     else:
@@ -198,7 +207,7 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
         stored = cropped(values.round().astype(np.uint8))
     stored = stored[*(slice(step // 2, None, step) for step in frame.steps)]
     stored = placing.placed(stored, np.zeros(3, np.int64), frame.shape)
-    scheme = file.scheme or stated_scheme(file, values, files.scheme)
+    scheme = stated_scheme(file, values, files.scheme)
     if scheme is None and _shows_brats2021(stored, image, case.brain):
         scheme = "brats2021"
     elif scheme is None and not files.trust:

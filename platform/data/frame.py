@@ -77,7 +77,7 @@ class Grid:
     def origin_mm(self) -> NDArray[np.float64]:
         """The place of the file's first voxel."""
         ras_to_stored = orientations.inv_ornt_aff(self.orientation, self.stored_shape)
-        return (self.affine @ np.linalg.inv(ras_to_stored))[:3, 3]  # type: ignore[no-any-return]
+        return (self.affine @ np.linalg.inv(ras_to_stored))[:3, 3]
 
     @property
     def is_located(self) -> bool:

@@ -36,7 +36,7 @@ def read(path: str) -> nifti.Nifti:
     """The file as if it were NIfTI: the same voxel order, with its geometry turned from ITK's LPS to RAS."""
     import SimpleITK  # takes a fifth of a second
 
-    reader: Any = SimpleITK.ImageFileReader()  # type: ignore[no-untyped-call]
+    reader: Any = SimpleITK.ImageFileReader()
     reader.SetImageIO("NrrdImageIO" if _is_nrrd(path) else "MetaImageIO")
     with nifti.explained(path):
         text = _header_text(path)
@@ -46,7 +46,7 @@ def read(path: str) -> nifti.Nifti:
             _fetch(sources, folder, _MAX_HEADER_BYTES)
             reader.ReadImageInformation()
             shape = nifti.checked_shape(path, _shape(reader))
-            if "complex" in SimpleITK.GetPixelIDValueAsString(reader.GetPixelID()):  # type: ignore[no-untyped-call]
+            if "complex" in SimpleITK.GetPixelIDValueAsString(reader.GetPixelID()):
                 raise InputError(f"{path} holds complex voxels. Export it as real numbers.")
             limit_bytes = _MAX_HEADER_BYTES + 9 * math.prod(shape)  # 8 bytes a voxel, and room for packing
             _fetch(sources, folder, limit_bytes)

@@ -24,6 +24,7 @@ from omtseg.errors import InputError
 
 MAX_VOXELS = 1024 * 1024 * 512
 MAX_VOLUMES = 8
+WHOLE_FILE_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 64 << 20
 _START_BYTES = 1 << 17
 _PADDING_BYTES = 1 << 20  # some writers leave bytes after the voxels
@@ -73,19 +74,42 @@ class Nifti:
 def read(path: str) -> Nifti:
     """Read a .nii or .nii.gz file, NIfTI-1 or NIfTI-2. Every fault is an InputError that names the file."""
     with explained(path):
-        header = _parse_header(path, storage.read_bytes(path, _START_BYTES))
-        shape = checked_shape(path, header.get_data_shape())
+        header, shape, offset = _layout(path, storage.read_bytes(path, _START_BYTES))
         dtype = header.get_data_dtype()
-        if dtype.kind not in "iuf":
-            raise InputError(f"{path} holds colour or complex voxels. Export it as real numbers.")
-        offset = max(header.get_data_offset(), header.single_vox_offset)
-        if offset > _MAX_HEADER_BYTES:
-            raise HeaderDataError(f"its voxels start at byte {offset:,}")
         slope, intercept = header.get_slope_inter()
         content = _unpack(path, offset + math.prod(shape) * dtype.itemsize)
     stored = np.ndarray(shape, dtype, content, offset, order="F")
     extensions = bytes(content[header.single_vox_offset : offset]) if content[header.sizeof_hdr] else b""
     return Nifti(path, header, stored, slope or 1.0, intercept or 0.0, extensions)
+
+
+def read_volumes(path: str, count: int) -> Iterator[Nifti] | None:
+    """The volumes of a large 4D .nii.gz, each unpacked into the memory of the last. None for any other file.
+
+    Unpacking in one go, as `read` does, is over twice as quick, but four sequences at 0.3 mm would take 5 GB.
+    """
+    with explained(path):
+        start = storage.read_bytes(path, _START_BYTES)
+        header, shape, offset = _layout(path, start)
+    size = math.prod(shape) * header.get_data_dtype().itemsize
+    if start.startswith(_GZIP) and shape[3] == count and size > WHOLE_FILE_BYTES:
+        return _unpack_volumes(path, header, shape, offset)
+    return None
+
+
+def _unpack_volumes(path: str, header: Nifti1Header, shape: tuple[int, ...], offset: int) -> Iterator[Nifti]:
+    with explained(path):
+        slope, intercept = header.get_slope_inter()
+        stored = np.empty((*shape[:3], 1), header.get_data_dtype(), order="F")
+        packed = storage.read_bytes(path, offset + _PADDING_BYTES + stored.nbytes * shape[3] * 9 // 8)
+        with gzip.GzipFile(fileobj=io.BytesIO(packed)) as file:
+            file.seek(offset)
+            for _ in range(shape[3]):
+                for plane in stored.T[0]:
+                    if file.readinto(plane.view(np.uint8).data) < plane.nbytes:
+                        raise EOFError
+                yield Nifti(path, header, stored, slope or 1.0, intercept or 0.0, extensions=b"")
+            file.read(_PADDING_BYTES)  # to the end, where the checksum is verified
 
 
 @contextmanager
@@ -170,6 +194,18 @@ def _digest(header: Nifti1Header, voxels: NDArray[Any]) -> str:
     return hasher.hexdigest()[:32]
 
 
+def _layout(path: str, start: bytes) -> tuple[Nifti1Header, tuple[int, int, int, int], int]:
+    """From a file's first bytes: its header, its shape, and the byte at which its voxels start."""
+    header = _parse_header(path, start)
+    shape = checked_shape(path, header.get_data_shape())
+    if header.get_data_dtype().kind not in "iuf":
+        raise InputError(f"{path} holds colour or complex voxels. Export it as real numbers.")
+    offset = max(header.get_data_offset(), header.single_vox_offset)
+    if offset > _MAX_HEADER_BYTES:
+        raise HeaderDataError(f"its voxels start at byte {offset:,}")
+    return header, shape, offset
+
+
 def _parse_header(path: str, start: bytes) -> Nifti1Header:
     if not start:
         raise InputError(f"{path} is empty. {COPY_AGAIN}")
@@ -187,8 +223,8 @@ def _repair(header: Nifti1Header) -> None:
     """Mend what has only one possible meaning. A voxel size that nothing states stays 0, for `Grid.of` to refuse."""
     with np.errstate(all="ignore"):
         sizes = np.nan_to_num(np.abs(header["pixdim"][1:4]), posinf=0)
-        header.check_fix(logger=_QUIET)  # type: ignore[no-untyped-call]
-        sform = header.get_sform()  # type: ignore[no-untyped-call]
+        header.check_fix(logger=_QUIET)
+        sform = header.get_sform()
         if header["qform_code"] and not spans_space(sform):
             header["sform_code"] = 0
         if not sizes.all():

@@ -23,6 +23,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 def block_steps(spacing_mm: Sequence[float], working_mm: float) -> Steps:
     """The voxels to average along each axis. Thick slices with fine pixels are few enough to be left as they are."""
+    spacing_mm = [round(size, 3) for size in spacing_mm]  # or the noise in a case's headers could split its sequences
     if math.prod(spacing_mm) >= (_FINE_BELOW * working_mm) ** 3:
         return (1, 1, 1)
     return tuple(max(min(round(working_mm / size), int(_COARSEST * working_mm / size)), 1) for size in spacing_mm)
@@ -63,8 +64,8 @@ def refined_labels(labels: NDArray[np.uint8], steps: Steps) -> NDArray[np.uint8]
     """
     neighbours = np.lib.stride_tricks.sliding_window_view(np.pad(labels, 1, mode="edge"), (3, 3, 3))
     at_boundary = np.zeros(labels.shape, bool)
-    for offset in itertools.product(range(3), repeat=3):
-        at_boundary |= neighbours[..., *offset] != labels
+    for a, b, c in itertools.product(range(3), repeat=3):
+        at_boundary |= neighbours[..., a, b, c] != labels
     voxels = reduce(lambda array, axis: array.repeat(steps[axis], axis), (2, 1, 0), labels)
     blocks = voxels.reshape([size for pair in zip(labels.shape, steps, strict=True) for size in pair])
     weights = reduce(np.kron, map(_neighbour_weights, steps))  # (27, voxels of a block)

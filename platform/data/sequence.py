@@ -44,10 +44,10 @@ def cut(file: nifti.Nifti, volume: int, working_mm: float, *, identify: bool = F
     fingerprint = None
     if max(steps) > 1:
         fingerprint = fingerprints.of_scan(stored[box], background) if identify else None
-        stored = _averaged(stored, whole, box if plain else None, background, file.path)
+        stored = _averaged(stored, whole, box if plain else None, background)
         box = _foreground_box(stored, background, file.path)
     if not plain:
-        stored, background = _cleaned(stored, background, whole.spacing_mm, file.path)
+        stored, background = _cleaned(stored, background, whole)
         box = _foreground_box(stored, background, file.path)
     box = tuple(
         slice(max(span.start - MARGIN_VOXELS, 0), min(span.stop + MARGIN_VOXELS, size))
@@ -57,7 +57,7 @@ def cut(file: nifti.Nifti, volume: int, working_mm: float, *, identify: bool = F
     copy_volume(stored[box], inside)
     if inside.dtype.kind == "f" and not np.isfinite(inside).all():
         # Stray ones, which `is_plain` may miss, are harmless outside the brain.
-        inside, background = _cleaned(inside, background, whole.spacing_mm, file.path)
+        inside, background = _cleaned(inside, background, whole)
     return Cut(Frame(grid, box, steps), background, file.slope, file.intercept, fingerprint), inside
 
 
@@ -77,23 +77,21 @@ def _foreground_box(stored: NDArray[Any], background: Any, path: str) -> Box:
     return box
 
 
-def _averaged(stored: NDArray[Any], whole: Frame, box: Box | None, background: Any, path: str) -> NDArray[np.float32]:
+def _averaged(stored: NDArray[Any], whole: Frame, box: Box | None, background: Any) -> NDArray[np.float32]:
     """The whole grid in blocks. Only `box` is read, if the rest is known to be background."""
     frame = whole if box is None else whole.around(box)
-    with in_range(path):
+    with in_range(whole.grid.path):
         means = np.full(whole.shape, background, np.float32)
         means[frame.box] = block_means(stored[frame.grid_box], frame.steps, background)
     return means
 
 
-def _cleaned(
-    stored: NDArray[Any], background: Any, spacing_mm: tuple[float, float, float], path: str
-) -> tuple[NDArray[Any], Any]:
+def _cleaned(stored: NDArray[Any], background: Any, frame: Frame) -> tuple[NDArray[Any], Any]:
     """The scan with one value all around its tissue, and that value. It stays as it is if no tissue stands out."""
-    volume = np.empty(stored.shape, np.float32)
+    volume, path = np.empty(stored.shape, np.float32), frame.grid.path
     with in_range(path):
         copy_volume(stored, volume)
-        found = find_tissue(volume, spacing_mm)
+        found = find_tissue(volume, frame.spacing_mm, averaged=max(frame.steps) > 1)
     missing = ~np.isfinite(volume)
     if found is None:
         tissue, floor = ~missing & (volume != np.float32(background)), background

@@ -193,6 +193,19 @@ def test_a_4d_file_and_four_3d_files_are_one_case_in_any_channel_order(tmp_path)
         read_only(tmp_path, channels="flair,t1,t1ce,t2", labels="msd")
 
 
+def test_a_large_4d_file_is_unpacked_one_sequence_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(nifti, "WHOLE_FILE_BYTES", 0)
+    path = Path(save(tmp_path / "a.nii.gz", np.stack([T1, T1CE, T2, FLAIR], axis=-1)))
+    save(tmp_path / "a_seg.nii.gz", labels("msd"))
+    assert [file.stored.shape[3] for file in nifti.read_volumes(str(path), 4)] == [1] * 4
+    assert_is_phantom(read_only(tmp_path, channels="t1,t1ce,t2,flair", labels="msd"))
+    packed = path.read_bytes()
+    for damaged in (packed[:-2000], packed[:-8] + bytes(4) + packed[-4:]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"a.nii.gz .*truncated"):
+            read_only(tmp_path, channels="t1,t1ce,t2,flair", labels="msd")
+
+
 def test_a_subset_of_modalities_needs_no_other_file(tmp_path):
     write_case(tmp_path, t1=None)
     assert read_only(tmp_path, modalities=("flair", "t1ce", "t2")).image.shape[0] == 3

@@ -126,7 +126,9 @@ def _is_picture(content: bytes) -> bool:
     from PIL import Image
 
     with Image.open(io.BytesIO(content), formats=("JPEG", "PNG")) as image:
-        return image.size in _PICTURE_SIZES[str(image.format)] and all(key.startswith("jfif") for key in image.info)
+        return image.size in _PICTURE_SIZES[str(image.format)] and all(
+            str(key).startswith("jfif") for key in image.info
+        )
 
 
 def _is_cube(content: bytes) -> bool:
@@ -159,7 +161,7 @@ def _nifti_layout(content: bytes) -> tuple[tuple[int, ...], str, tuple[float, ..
 
     start = gzip.GzipFile(fileobj=io.BytesIO(content)).read(Nifti2Header.sizeof_hdr)
     kind = Nifti2Header if start[4:7] == b"n+2" else Nifti1Header
-    if not kind.may_contain_header(start):  # type: ignore[no-untyped-call]
+    if not kind.may_contain_header(start):
         raise ValueError("not a NIfTI file")
     header = kind(start[: kind.sizeof_hdr], check=False)  # type: ignore[no-untyped-call]
     return header.get_data_shape(), header.get_value_label("datatype"), tuple(header.get_sform()[:3].ravel())

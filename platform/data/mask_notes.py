@@ -8,6 +8,7 @@ give its scheme and `trained_on` in the header's description.
 import json
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from omtseg.data import nifti, storage
 from omtseg.data.frame import Grid, occupied_box
 from omtseg.data.outputs import RECORDS, short_hash
 
+_HEADER_BYTES = 16384
 _DESCRIPTION = re.compile(rb"omtseg labels=([\w-]+) trained_on=([01])")
 
 
@@ -70,6 +72,18 @@ def find_note(file: nifti.Nifti, case: str | None = None, row: Mapping[str, Any]
     if described := _DESCRIPTION.match(file.header["descrip"].item()):
         return MaskNote({"labels": described[1].decode(), "row": {"trained_on": described[2] == b"1"}}, intact=False)
     return None
+
+
+def peek_note(path: str) -> dict[str, Any]:
+    """The note in the header of a .nii.gz, or nothing. It is quick, as no voxels are read, and so may be outdated."""
+    try:
+        start = zlib.decompressobj(wbits=31).decompress(storage.read_bytes(path, _HEADER_BYTES), _HEADER_BYTES)
+        text = start[start.index(b'{"omtseg": {') :].decode("latin-1")
+        return dict(json.JSONDecoder().raw_decode(text)[0]["omtseg"])
+    except storage.StorageError:
+        raise
+    except (FileNotFoundError, ValueError, zlib.error):
+        return {}
 
 
 def read_record(folder: str, case: str) -> MaskRecord | None:

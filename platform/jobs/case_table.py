@@ -7,12 +7,16 @@ its data set from one that belongs to another.
 import json
 import os
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import compress
 from typing import Any
 
+from omtseg.config.layers import key_of
 from omtseg.data import storage
-from omtseg.data.masks import read_note
+from omtseg.data.files import CaseFiles
+from omtseg.data.mask_notes import peek_note
 from omtseg.data.outputs import RECORDS, OutputFolder, locked
 from omtseg.data.tables import CASE_TABLE, decode_csv, is_case_table, write_csv
 from omtseg.errors import InputError
@@ -99,8 +103,11 @@ class CaseTable:
             storage.write_bytes(self._sources_path, json.dumps(kept).encode())
         self._unsaved.clear()
 
-    def departed(self, data: str, current: Mapping[str, Source]) -> dict[str, bool]:
-        """The cases whose rows no longer belong, given the `current` cases of `data`, and whether each has a mask."""
+    def departed(self, data: str, current: Mapping[str, Source], like: CaseFiles | None) -> dict[str, bool]:
+        """The cases whose rows no longer belong, given the `current` cases of `data`, and whether each has a mask.
+
+        `like` is any one of the current cases.
+        """
         others = {case: row for case, row in self.rows_at_start.items() if case not in current}
         if not others:
             return {}
@@ -113,7 +120,7 @@ class CaseTable:
             if case not in with_mask and (others[case]["status"] != "failed" or source.data is None):
                 return True
             if source.data is None:
-                return self._noted_input(case) in inputs
+                return self._left_before_sources(case, data, inputs, like)
             if source.data == data or source.scan in scans:
                 return True
             place = source.scan or source.data
@@ -123,7 +130,9 @@ class CaseTable:
                 return suspect and not storage.exists(place)
             return False
 
-        return {case: case in with_mask for case in others if has_departed(case)}
+        with ThreadPoolExecutor(16) as threads:  # On S3 the time is all latency.
+            gone = list(threads.map(has_departed, others))
+        return {case: case in with_mask for case in compress(others, gone)}
 
     def _merge(self, rows: dict[str, Row], sources: dict[str, Source], case: str, row: Row, source: Source) -> None:
         before, earlier = rows.get(case, {}), sources.get(case, Source())
@@ -163,7 +172,14 @@ class CaseTable:
         exists = storage.list_files(self.out).__contains__ if storage.is_remote(self.out) else os.path.exists
         return {case for case in cases if exists(mask_path(self.out, case))}
 
-    def _noted_input(self, case: str) -> str | None:
-        with suppress(InputError):
-            return (read_note(mask_path(self.out, case))[0] or {}).get("input")
-        return None
+    def _left_before_sources(
+        self, case: str, data: str, inputs: Collection[str | None], like: CaseFiles | None
+    ) -> bool:
+        """Whether a row with no source is of a case that was renamed, or that lay in `data` as the case `like` does."""
+        note = peek_note(mask_path(self.out, case))
+        if note.get("input") in inputs:
+            return True
+        if like is None:
+            return False
+        paths = [data + path.removeprefix(data).replace(f"/{like.name}", f"/{case}") for path in like.scan_paths]
+        return note.get("source") == key_of(paths)

@@ -233,7 +233,7 @@ def _predict_folder(job: _Predicting, found: Found, data: str, table: CaseTable,
             if time.monotonic() - saved_at > SAVE_SECONDS:
                 table.save()
                 saved_at = time.monotonic()
-        departed = table.departed(data, sources)
+        departed = table.departed(data, sources, like=next(iter(found.cases), None))
     finally:
         status.failures += [
             {"case": name, "message": row["message"]} for name, row in sorted(rows.items()) if row["status"] == "failed"

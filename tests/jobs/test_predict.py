@@ -205,9 +205,10 @@ def test_the_scheme_and_a_training_case_are_known_after_itk(trained_run, phantom
     assert float(rows[2]["true_ml"]) == pytest.approx(0.027 * true_et.sum())
 
 
-def test_rows_follow_removed_and_renamed_cases_and_lose_no_remark(run_predict, tmp_path):
+@pytest.mark.parametrize("with_records", [True, False])
+def test_rows_follow_removed_and_renamed_cases_and_lose_no_remark(run_predict, tmp_path, with_records):
     write_phantom(str(tmp_path / "data/c"), make_phantom(61))
-    write_phantom(str(tmp_path / "second/d"), make_phantom(50))  # the same scans as a
+    write_phantom(str(tmp_path / "second/d"), make_phantom(50 if with_records else 62))  # 50 is a's scans again
     run_predict()
     write_csv(
         str(tmp_path / "out/cases.csv"), [row | {"remark": f"saw {n}"} for n, row in saved_rows(tmp_path).items()]
@@ -216,6 +217,8 @@ def test_rows_follow_removed_and_renamed_cases_and_lose_no_remark(run_predict, t
     run_predict("data/c")
     assert list(saved_rows(tmp_path)) == ["a", "b", "c", "d"]
     shutil.rmtree(tmp_path / "data/c")
+    if not with_records:
+        shutil.rmtree(tmp_path / "out/.omtseg")
     rename_case(tmp_path / "data/b", "e")
     run_predict()
     assert {name: row["remark"] for name, row in saved_rows(tmp_path).items()} == {"a": "saw a", "d": "", "e": ""}

@@ -51,10 +51,10 @@ def object_store_bytes(cpus: int, folder: str) -> int:
     return int(max(MIN_STORE_BYTES, min(wanted, shared if in_memory else (free - LOG_BYTES) / 2)))
 
 
-def temporary_folder(cleanup: ExitStack) -> str:
+def temporary_folder(cleanup: ExitStack, parent: str | None = None) -> str:
     """A new folder that only this user can read, and that `cleanup` removes."""
     try:
-        return _new_folder(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), cleanup)
+        return _new_folder(parent or tempfile.gettempdir(), cleanup)
     except OSError as error:
         raise OmtsegError(f"Cannot make a temporary folder for Ray ({error}). {FULL_FOLDER_REMEDY}") from None
 
@@ -70,7 +70,8 @@ def short_path(folder: str, cleanup: ExitStack) -> str:
             return link
     raise OmtsegError(
         f"The path of the temporary folder {folder} is too long for Ray, and none of {', '.join(SHORT_FOLDERS)} "
-        "can be written. Set RAY_TMPDIR to a folder with a path of at most 16 characters."
+        "can be written. Set TMPDIR (and RAY_TMPDIR, if it is set) to a folder "
+        "with a path of at most 16 characters."
     )
 
 

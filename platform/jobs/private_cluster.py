@@ -25,12 +25,14 @@ def start(*, dashboard: bool, card: int | None, **options: Any) -> None:
     gpus, visible_gpus = machine.gpus(card)
     cleanup = ExitStack()
     atexit.register(cleanup.close)
-    folder = machine.temporary_folder(cleanup)
+    folder = machine.temporary_folder(cleanup, os.environ.get("RAY_TMPDIR"))
     store_bytes = machine.object_store_bytes(cpus, folder)
     ray_folder = machine.short_path(folder, cleanup)
+    # The dashboard puts a socket in TMPDIR too, and workers that are killed leave files there.
+    scratch = machine.short_path(machine.temporary_folder(cleanup), cleanup)
     cleanup.callback(ray.shutdown, wait_for_processes=True)  # first, or they would write their files again
     try:
-        with _environment({"HOME": _stand_in_home(Path(folder, "home")), **visible_gpus}):
+        with _environment({"HOME": _stand_in_home(Path(folder, "home")), "TMPDIR": scratch, **visible_gpus}):
             ray.init(
                 address="local",
                 num_cpus=cpus,

@@ -50,14 +50,14 @@ class _Asha(AsyncHyperBandScheduler):
         return handle
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if "outage" in result:
+            raise OutageError(result["outage"])
         decision = super().on_trial_result(tune_controller, trial, result)
         self.ledger.record(Trial.model_validate_json(result["trial"]), stop=decision == TrialScheduler.STOP)
         return decision
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        """A trial reports its own failures, so this is its driver's death, an outage or a fault in Ray."""
-        if isinstance(outage := getattr(trial.get_error(), "cause", None), OutageError):
-            raise outage
+        """A trial reports its own failures, so this is its driver's death or a fault in Ray."""
         number = Trial.model_validate_json(trial.config["trial"]).number
         cause = textwrap.shorten(str(trial.get_error()), 300)
         # If Tune starts it again, its next report replaces this one.
@@ -100,8 +100,11 @@ def run_here(ledger: Ledger, experiment: Experiment) -> None:
 
 
 def trial_driver(config: dict[str, str], experiment: Experiment) -> None:
-    for news in experiment.run(Trial.model_validate_json(config["trial"])):
-        tune.report(_report(news))
+    try:
+        for news in experiment.run(Trial.model_validate_json(config["trial"])):
+            tune.report(_report(news))
+    except OutageError as error:  # Tune would start the trial again, and then every other
+        tune.report({"outage": str(error)})
 
 
 def run_on_tune(ledger: Ledger, experiment: Experiment) -> None:

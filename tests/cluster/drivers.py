@@ -97,6 +97,13 @@ def failing_trials(data, scratch):
     assert "lost its driver" in killed and diverged.startswith("The loss became"), result.failures
     assert result.best is None
 
+    class Unreachable(Experiment):
+        def run(self, trial):
+            raise OutageError("S3 is down")
+
+    with patch("omtseg.tune.sweep.Experiment", Unreachable), pytest.raises(OutageError, match="S3 is down"):
+        tune(data, f"{scratch}/run", space, tiny({"view.phases": 1}), early_stopping=False)
+
 
 def pretended_gpu(model, data, damaged, scratch):
     """Ray schedules for a GPU that is only a number, and the networks run on the CPU."""

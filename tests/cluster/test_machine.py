@@ -57,10 +57,10 @@ def test_a_full_temporary_folder_is_named(simulate, tmp_path):
         machine.object_store_bytes(2, str(tmp_path / "ours"))
 
 
-def test_a_long_temporary_folder_holds_the_files_under_a_short_path(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_TMPDIR", str(long := tmp_path / ("脳" * 40)))
+def test_a_long_temporary_folder_holds_the_files_under_a_short_path(tmp_path):
+    long = tmp_path / ("脳" * 40)
     with ExitStack() as cleanup:
-        path = machine.short_path(machine.temporary_folder(cleanup), cleanup)
+        path = machine.short_path(machine.temporary_folder(cleanup, str(long)), cleanup)
         assert len(f"{path}/session_2027-01-01_00-00-00_000000_4194304/sockets/dash_TaskEventsHead".encode()) <= 103
         assert os.path.realpath(path).startswith(str(long.resolve()))
     assert not os.listdir(long) and not os.path.exists(os.path.dirname(path))

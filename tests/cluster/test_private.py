@@ -125,6 +125,7 @@ def init(**options):
     assert (os.environ["RAY_USAGE_STATS_ENABLED"], os.environ["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "disabled:")
     assert (pathlib.Path.home() / "ray_bootstrap_config.yaml").exists()
     assert (pathlib.Path.home() / "notes").read_text() == "mine"
+    assert len(options["_temp_dir"]) <= 32 and len(os.environ["TMPDIR"]) <= 32  # both hold sockets
     raise SystemExit(7)
 
 ray.init = init

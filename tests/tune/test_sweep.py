@@ -113,6 +113,26 @@ def test_a_finished_sweep_does_nothing_and_holds_no_pickle(phantoms, swept, spac
     assert not [path for path in run.rglob("*") if path.suffix in (".pkl", ".pickle", ".pt")]
 
 
+def test_an_edited_result_is_kept(phantoms, swept, space, tmp_path):
+    run = shutil.copytree(swept, tmp_path / "run")
+    for name in ("trials.csv", "best.yaml", "history.csv"):
+        (run / name).write_text("mine")
+    tune(str(phantoms), str(run), space(RATES), tiny(LEARNS))
+    for name in ("trials.csv", "best.yaml", "history.csv"):
+        assert (run / name).read_text() == "mine"
+        assert (run / name.replace(".", ".omtseg.")).read_text() == (swept / name).read_text()
+
+
+def test_an_outage_ends_the_sweep_and_fails_no_trial(phantoms, space, tmp_path, monkeypatch):
+    def unreachable(*_, **__):
+        raise storage.OutageError("S3 is down")
+
+    monkeypatch.setattr(stages.Pipeline, "run", unreachable)
+    with pytest.raises(storage.OutageError):
+        tune(str(phantoms), str(tmp_path / "run"), space(RATES), tiny(LEARNS))
+    assert [row["status"] for row in read_csv(str(tmp_path / "run/trials.csv"))] == ["running"]
+
+
 def test_a_changed_scan_is_swept_afresh(phantoms, swept, space, tmp_path, work):
     shutil.copytree(swept, run := tmp_path / "run")
     shutil.copytree(phantoms, data := tmp_path / "data")

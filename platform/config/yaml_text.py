@@ -52,7 +52,7 @@ class _Loader(yaml.SafeLoader):
         self._extents: dict[yaml.Node, _Extent] = {}
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event = self.peek_event()
+        event = self.peek_event()  # type: ignore[no-untyped-call]
         place = f"{self.name}, line {event.start_mark.line + 1}"
         self._open_nodes += 1
         _check_depth(self._open_nodes, place)

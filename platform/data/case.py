@@ -207,6 +207,8 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
         stored = cropped(values.round().astype(np.uint8))
     stored = stored[*(slice(step // 2, None, step) for step in frame.steps)]
     stored = placing.placed(stored, np.zeros(3, np.int64), frame.shape)
+    if not files.trust:
+        anatomy.check_label_extent(stored, case.brain, file.path)  # first, as it explains values that fit no scheme
     scheme = stated_scheme(file, values, files.scheme)
     if scheme is None and _shows_brats2021(stored, image, case.brain):
         scheme = "brats2021"

@@ -50,14 +50,15 @@ def first_voxel(grid: Grid, target: Grid) -> NDArray[np.int64]:
     """The index in `target` of the first voxel of `grid`, both in RAS order. Raises InputError unless it is certain."""
     if grid.matches(target):
         return np.zeros(3, np.int64)
-    for one, other in ((grid, target), (target, grid)):
-        if not one.is_located and other.is_located:
-            raise _different(
-                grid, target, f"{one.path} has no affine. Save it in the scans' shape, and {_COPY_HEADER}."
-            )
     start = np.linalg.solve(target.affine, grid.affine[:, 3])[:3].round().clip(-1e6, 1e6).astype(np.int64)
     apart_mm = farthest_apart_mm(grid.shape, grid.affine, target.window(start, grid.shape).affine)
     on_lattice = apart_mm <= _TOLERANCE_VOXELS * min(target.spacing_mm)
+    for one, other, offset in ((grid, target, -start), (target, grid, start)):
+        # An identity is a true affine after all, if the other grid was cut out of it.
+        holds_other = on_lattice and (offset >= 0).all() and (offset + other.shape <= one.shape).all()
+        if not one.is_located and other.is_located and not holds_other:
+            remedy = f"{one.path} has no affine. Save it in the scans' shape, and {_COPY_HEADER}."
+            raise _different(grid, target, remedy)
     if grid.shape == target.shape:
         if on_lattice and not start.any():
             return start

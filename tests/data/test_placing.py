@@ -92,6 +92,14 @@ def test_what_cannot_be_placed_for_certain_is_refused(tmp_path, other, message):
         on_one_grid(*loaded(other, tmp_path / "b.nii"), *loaded(whole(), tmp_path / "a.nii"))
 
 
+def test_a_crop_of_a_mask_whose_affine_is_the_identity_is_placed(tmp_path):
+    truth = nibabel.Nifti1Image(labels(), np.eye(4))
+    first, second, _ = on_one_grid(
+        *loaded(truth.slicer[EXTENT], tmp_path / "b.nii"), *loaded(truth, tmp_path / "a.nii")
+    )
+    assert np.array_equal(first, labels()) and np.array_equal(second, labels())
+
+
 def test_scoring_does_not_guess_between_two_voxel_orders(tmp_path):
     truth = whole().as_reoriented(np.array([[0, -1], [1, -1], [2, 1]]))
     bare = nibabel.Nifti1Image(np.asarray(truth.dataobj), np.eye(4))

@@ -17,8 +17,8 @@ from scipy import stats
 
 from benchmarks.measuring import omtseg, show
 from omtseg.data.labels import REGIONS
-from omtseg.data.tables import read_csv
 from omtseg.metrics.statistics import paired_difference
+from omtseg.storage.tables import read_csv
 
 AFRICA = "BraTS-SSA-"
 # The cpu preset, made cheaper for the parts that train it many times.

@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from omtseg.data import anatomy
 from omtseg.data.case import MODALITIES, read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.labels import from_depth
 from omtseg.errors import InputError
 

@@ -26,21 +26,22 @@ os.environ.update(PROCESS_SETTINGS)  # before PyTorch loads, as the command line
 import torch
 
 from benchmarks.measuring import tree_bytes
+from omtseg import storage
+from omtseg.cluster import connection, fanout
 from omtseg.config import layers
-from omtseg.data import shards, storage
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import write_phantoms
-from omtseg.data.samples import training_sample, variants
 from omtseg.data.scan import Scan
-from omtseg.data.tables import read_csv
 from omtseg.data.views import build_view
-from omtseg.jobs import cluster, fanout
 from omtseg.jobs.predict import predict
-from omtseg.jobs.run import Choices
 from omtseg.jobs.train import prepare, train
 from omtseg.models.assembly import Network
 from omtseg.report.figures import case_figure
+from omtseg.runs.folder import Choices
+from omtseg.storage.tables import read_csv
+from omtseg.training import shards
+from omtseg.training.samples import training_sample, variants
 
 PARTS = ("waiting", "throughput", "scaling", "costs")
 TARGET_THROUGHPUT, TARGET_WAIT, TARGET_GROWTH = 0.85, 0.10, 1.15
@@ -95,7 +96,7 @@ def throughput(data, few, count, model, scratch):
         "prepare": lambda cases, out: prepare(cases, out, Choices("cpu")),
         "predict": lambda cases, out: predict(model, cases, out, device="cpu"),
     }
-    with multiprocessing.get_context("spawn").Pool(cluster.slots(1), torch.set_num_threads, [1]) as pool:
+    with multiprocessing.get_context("spawn").Pool(connection.slots(1), torch.set_num_threads, [1]) as pool:
         ways = {"plain": lambda steps, items, *_, **__: pool.imap_unordered(steps[0].function, items)}
         ways["Ray"] = fanout.stream
         for name, job in jobs.items():
@@ -137,7 +138,7 @@ def scaling(counts, scratch):
     )
     cases = find_cases(everything).cases
     sets = {count: linked(cases[:count], storage.join(scratch, f"phantoms-{count}")) for count in (8, *counts)}
-    with patch.dict(os.environ, {cluster.NO_RAY: "1"}):
+    with patch.dict(os.environ, {connection.NO_RAY: "1"}):
         short = {"net0.epochs": 10, "train.epochs": 10, "train.keep_best": 1}
         model = train(sets[8], storage.join(scratch, "small"), Choices("cpu", overrides=SMALL | short)).model
     jobs = {
@@ -218,7 +219,7 @@ def main():
     cases = find_cases(storage.absolute(arguments.data)).cases[: arguments.cases]
     with tempfile.TemporaryDirectory() as scratch:
         if set(arguments.parts) - {"costs"}:
-            print(f"Ray started in {seconds_of(cluster.connect):.1f} s, with {cluster.slots(1)} CPUs")
+            print(f"Ray started in {seconds_of(connection.connect):.1f} s, with {connection.slots(1)} CPUs")
         if "scaling" in arguments.parts:  # first, before larger cubes have grown the workers
             scaling(arguments.phantoms, scratch)
         few, run = linked(cases[:8], storage.join(scratch, "few")), storage.join(scratch, "run")

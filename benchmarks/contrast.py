@@ -15,7 +15,7 @@ from omtseg.data.anatomy import contrast_weights
 from omtseg.data.anatomy.contrast import KNOWN, measure_contrast
 from omtseg.data.anatomy.lattice import Lattice
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import make_phantom
 
 PAIRS = list(itertools.permutations(KNOWN, 2))

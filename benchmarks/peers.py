@@ -18,7 +18,7 @@ import torch
 from benchmarks.measuring import NO_VOTING, best_seconds, show
 from benchmarks.pipeline import phase_two_map
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.infer import Segmenter
 from omtseg.omt import entropic, solve
 from omtseg.omt.grids import bounding_box

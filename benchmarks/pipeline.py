@@ -17,17 +17,17 @@ from benchmarks.hard_masks import HARD_DENSITIES
 from benchmarks.measuring import best_seconds, omtseg, show
 from omtseg.config import layers
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.labels import REGIONS
-from omtseg.data.samples import training_samples
 from omtseg.data.scan import Scan
-from omtseg.data.shards import write_shard
 from omtseg.data.views import build_view
 from omtseg.infer.result import finish
 from omtseg.infer.work import Work
 from omtseg.models.saved import Description, Training
 from omtseg.omt import solve
 from omtseg.omt.quality import count_folds
+from omtseg.training.samples import training_samples
+from omtseg.training.shards import write_shard
 
 SETTINGS = layers.apply(layers.preset("gpu"), {"view.copies": 1, "view.rotation_degrees": 0, "predict.maps": 1})
 MODEL = Description(

@@ -22,8 +22,8 @@ import numpy as np
 from benchmarks.measuring import best_seconds
 from omtseg.data import images
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
-from omtseg.data.resolution import interpolated
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.images.resolution import interpolated
 
 TARGET_RATIO = 1 / 3
 

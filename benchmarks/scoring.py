@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import best_seconds
-from omtseg.data import storage
+from omtseg import storage
 from omtseg.data.masks import Mask, find_masks, read_mask
 from omtseg.data.phantoms import make_phantom
-from omtseg.data.tables import read_csv, write_csv
 from omtseg.infer.scoring import CaseScores, score_case
 from omtseg.metrics.rules import RULES, rule_for_case
 from omtseg.report import figure_path, write_report
 from omtseg.report.figures import case_figure
+from omtseg.storage.tables import read_csv, write_csv
 
 TARGET_SECONDS = 0.6
 TOLERANCE = 1e-3

@@ -23,14 +23,14 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.labels import REGIONS
 from omtseg.data.phantoms import make_phantom
-from omtseg.data.tables import write_csv
 from omtseg.errors import MapError
 from omtseg.omt import CubeMap, solve
 from omtseg.omt.density import dilate, equalise, grow, tumour_density, whole_brain_density
 from omtseg.omt.homotopy import map_mesh
+from omtseg.storage.tables import write_csv
 
 DOCS = Path(__file__).parents[1] / "docs"
 PHASES = ("I", "II")

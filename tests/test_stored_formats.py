@@ -6,18 +6,18 @@ from pathlib import Path
 import nibabel
 import pytest
 
-from omtseg.data import shards
-from omtseg.data.tables import read_csv
 from omtseg.infer import Segmenter
-from omtseg.jobs import run
 from omtseg.jobs.train import train
 from omtseg.metrics import dice
 from omtseg.models import saved
+from omtseg.runs import folder
+from omtseg.storage.tables import read_csv
+from omtseg.training import shards
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(params=range(1, max(shards.FORMAT, run.FORMAT, saved.FORMAT) + 1))
+@pytest.fixture(params=range(1, max(shards.FORMAT, folder.FORMAT, saved.FORMAT) + 1))
 def stored(request, tmp_path):
     shutil.unpack_archive(FIXTURES / f"format-{request.param}.zip", tmp_path)
     return tmp_path

@@ -2,7 +2,7 @@
 
 import json
 
-from omtseg.jobs.run import Choices
+from omtseg.runs.folder import Choices
 
 TINY = {
     "omt.size": 16,

@@ -22,7 +22,7 @@ command = app.command(cls=CommandWithoutRepeats)
 @command
 def demo(out: o.Out = "demo") -> None:
     """Train, predict and evaluate on generated phantoms."""
-    from omtseg.data import storage
+    from omtseg import storage
     from omtseg.jobs.demo import demo
 
     result = demo(out)
@@ -43,8 +43,8 @@ def check(
     modalities: Annotated[str, Option(help="The sequences that every case must have.")] = "flair,t1,t1ce,t2",
 ) -> None:
     """List the cases and every problem. Exits with 1 if there is one."""
-    from omtseg.data.names import parse_channels
-    from omtseg.jobs.check import check
+    from omtseg.data.find.names import parse_channels
+    from omtseg.runs.checking import check
 
     checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities))
     rows = [
@@ -171,8 +171,8 @@ def predict(
     trust_code: o.TrustCode = False,
 ) -> None:
     """Write OUT/<case>.nii.gz and OUT/cases.csv. A rerun does only new or changed cases."""
+    from omtseg import storage
     from omtseg.config.layers import parse_overrides
-    from omtseg.data import storage
     from omtseg.jobs.predict import names_a_mask, predict
 
     rows = predict(
@@ -269,7 +269,7 @@ def tune(
 @command
 def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of another command.")]) -> None:
     """Rebuild FOLDER/report.html from the saved results."""
-    from omtseg.data import storage
+    from omtseg import storage
     from omtseg.report import write_report
 
     print(write_report(storage.absolute(folder)))
@@ -278,6 +278,6 @@ def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of
 @command
 def clean(run: o.RunFolder) -> None:
     """Remove a run's shards and other rebuildable files, and nothing else."""
-    from omtseg.jobs.run import clean
+    from omtseg.runs.folder import clean
 
     print(f"Freed {clean(run) / 1e9:.2f} GB.")

@@ -1,1 +1,1 @@
-"""Finding, reading and writing cases: storage, layouts, label schemes, NIfTI, views and shards."""
+"""Reading and checking a case, its labels and masks, splits, and phantoms."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from omtseg import storage
 from omtseg.config.layers import key_of
-from omtseg.data import images, storage
-from omtseg.data.files import CaseFiles
+from omtseg.data import images
+from omtseg.data.find.files import CaseFiles
 from omtseg.errors import InputError
 
 

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from omtseg.data import nifti, storage
-from omtseg.data.frame import Grid, occupied_box
-from omtseg.data.outputs import RECORDS, short_hash
+from omtseg import storage
+from omtseg.data.images import nifti
+from omtseg.data.images.frame import Grid, occupied_box
+from omtseg.storage.outputs import RECORDS, short_hash
 
 _HEADER_BYTES = 16384
 _DESCRIPTION = re.compile(rb"omtseg labels=([\w-]+) trained_on=([01])")

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data import anatomy, images, nifti
-from omtseg.data.discovery import MaskFile, find_masks
-from omtseg.data.frame import Box, Grid, occupied_box
+from omtseg.data import anatomy, images
+from omtseg.data.find.discovery import MaskFile, find_masks
+from omtseg.data.images import nifti
+from omtseg.data.images.frame import Box, Grid, occupied_box
 from omtseg.data.labels import SCHEMES, to_depth
 from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError

@@ -12,8 +12,10 @@ from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from omtseg.data import description, nifti, storage
-from omtseg.data.files import MODALITIES
+from omtseg import storage
+from omtseg.data.find import dataset_json
+from omtseg.data.find.files import MODALITIES
+from omtseg.data.images import nifti
 from omtseg.data.labels import from_depth
 
 Field = NDArray[np.float32]
@@ -92,7 +94,7 @@ def write_phantom(folder: str, phantom: Phantom, scheme: str = "brats2023") -> s
     volumes["seg"] = from_depth(phantom.depth, scheme)
     for role, volume in volumes.items():
         storage.write_bytes(storage.join(folder, f"{storage.name(folder)}_{role}.nii.gz"), nifti.encode(volume, header))
-    storage.write_json(storage.join(folder, description.FILE_NAME), description.describe_labels(scheme))
+    storage.write_json(storage.join(folder, dataset_json.FILE_NAME), dataset_json.describe_labels(scheme))
     return folder
 
 

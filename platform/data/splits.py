@@ -13,8 +13,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from scipy.cluster.hierarchy import DisjointSet
 
-from omtseg.data import storage
-from omtseg.data.files import CaseFiles
+from omtseg import storage
+from omtseg.data.find.files import CaseFiles
 from omtseg.errors import InputError
 
 # A number is the fold that validates on the case. In cross-validation, "train" is trained on by every fold.

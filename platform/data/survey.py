@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from omtseg.data import fingerprints
 from omtseg.data.case import Case, add_labels, read_case
-from omtseg.data.files import MODALITIES, CaseFiles
+from omtseg.data.find.files import MODALITIES, CaseFiles
+from omtseg.data.images import fingerprints
 from omtseg.data.labels import REGIONS
 from omtseg.errors import InputError
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from omtseg.data import storage
+from omtseg import storage
 from omtseg.data.case import Case
 from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.survey import fingerprint
@@ -20,10 +20,10 @@ from omtseg.infer.cleanup import clean_up
 from omtseg.infer.review import review_map, review_networks, review_volume
 from omtseg.infer.work import Work
 from omtseg.models.assembly import one_thread
-from omtseg.models.fit import nested_depth
 from omtseg.models.saved import Description
 from omtseg.omt import CubeMap
 from omtseg.omt.quality import mask_dice
+from omtseg.training.loop import nested_depth
 
 
 @dataclass(frozen=True, eq=False)

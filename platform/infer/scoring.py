@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.data.images.placing import lacks_affine, on_one_grid
 from omtseg.data.labels import REGIONS
 from omtseg.data.masks import Mask
-from omtseg.data.placing import lacks_affine, on_one_grid
 from omtseg.errors import InputError
 from omtseg.metrics.hausdorff import WORST_HD95_MM
 from omtseg.metrics.overlap import bounding_box

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data import storage
 from omtseg.data.case import Case, read_case
-from omtseg.data.discovery import find_cases
-from omtseg.data.files import CaseFiles
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.files import CaseFiles
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.infer.result import Segmentation, finish

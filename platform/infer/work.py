@@ -11,11 +11,11 @@ from torch import Tensor
 
 from omtseg.config.settings import Settings
 from omtseg.data.case import Case
-from omtseg.data.resolution import WORKING_MM
-from omtseg.data.samples import packed, rotation_by
+from omtseg.data.images.resolution import WORKING_MM
 from omtseg.data.scan import Scan
 from omtseg.data.views import Placement, build_view
 from omtseg.models.assembly import one_thread
+from omtseg.training.samples import packed, rotation_by
 
 # The axes about which further maps are turned, so that the cube's stretched corners fall somewhere new.
 _TURN_AXES = [(1, 1, 1), (-1, 1, -1), (1, -1, -1), (-1, -1, 1), (-1, -1, -1), (1, -1, 1), (-1, 1, 1)]

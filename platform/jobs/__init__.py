@@ -1,1 +1,1 @@
-"""The cluster connection and the jobs. Ray only schedules: the work is done by plain functions from other folders."""
+"""One function for each command. With `omtseg.infer.Segmenter`, these are the Python interface."""

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data import storage
 from omtseg.data.case import add_labels, read_case
 from omtseg.data.labels import REGIONS, from_depth
-from omtseg.data.outputs import OutputFolder, require_folder_name
 from omtseg.data.scan import Scan
 from omtseg.data.views.omt import OmtView
 from omtseg.errors import InputError
 from omtseg.infer.segmenter import Segmenter, find_one_case
 from omtseg.infer.work import working_mm
-from omtseg.jobs.check import Reading
-from omtseg.jobs.progress import say
-from omtseg.jobs.run import Choices
 from omtseg.report.cube import cube_picture
+from omtseg.report.progress import say
+from omtseg.runs.checking import Reading
+from omtseg.runs.folder import Choices
+from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 CUBE_FILES = ("cube.nii.gz", "cube.png", "quality.json")
 _CUBE_LABELS = "cube_labels.nii.gz"

@@ -3,15 +3,15 @@
 import os
 import tempfile
 
-from omtseg.data import storage
-from omtseg.data.outputs import OutputFolder, require_folder_name
+from omtseg import storage
 from omtseg.data.phantoms import write_phantoms
 from omtseg.jobs.cube import CUBE_FILES, cube
 from omtseg.jobs.evaluate import SCORE_TABLES, Evaluation, evaluate
 from omtseg.jobs.predict import predict
-from omtseg.jobs.progress import say
-from omtseg.jobs.run import Choices
 from omtseg.jobs.train import train
+from omtseg.report.progress import say
+from omtseg.runs.folder import Choices
+from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 TRAINING_PHANTOMS = 24
 TEST_PHANTOMS = 6

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data import storage
+from omtseg import storage
+from omtseg.cluster.fanout import LOST, explain, fan_out
 from omtseg.data.case import read_case
-from omtseg.data.discovery import CaseFiles, find_cases, find_predictions
+from omtseg.data.find.discovery import CaseFiles, find_cases, find_predictions
 from omtseg.data.masks import Mask, MaskFile, find_masks, read_mask
-from omtseg.data.outputs import OutputFolder, require_folder_name
 from omtseg.errors import InputError, OmtsegError
 from omtseg.infer import scoring
+from omtseg.infer.case_table import read_rows
 from omtseg.infer.scoring import CaseScores, Row
-from omtseg.jobs.case_table import read_rows
-from omtseg.jobs.fanout import LOST, explain, fan_out
 from omtseg.metrics.rules import Rule, rule_for_case, rule_named
 from omtseg.report import figure_name, recording, require_shared
 from omtseg.report.figures import case_figure
+from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 SCORE_TABLES = ("scores.csv", "summary.csv")
 _COMPARISON_TABLES = ("comparison.csv", "differences.csv")

@@ -8,26 +8,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from omtseg.data import images, storage
+from omtseg import storage
+from omtseg.cluster.fanout import explain
+from omtseg.data import images
 from omtseg.data.case import Case, read_case
-from omtseg.data.files import CaseFiles, Found
+from omtseg.data.find.files import CaseFiles, Found
 from omtseg.data.labels import check_scheme
 from omtseg.data.mask_notes import keep_record
 from omtseg.data.masks import read_note
-from omtseg.data.outputs import OutputFolder, locked, require_folder_name
-from omtseg.data.tables import CASE_TABLE
 from omtseg.errors import InputError
+from omtseg.infer.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source, mask_path
+from omtseg.infer.earlier_mask import EarlierMask, Origin
 from omtseg.infer.result import Segmentation
 from omtseg.infer.segmenter import describe
 from omtseg.infer.work import working_mm
-from omtseg.jobs.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source, mask_path
-from omtseg.jobs.check import Reading
-from omtseg.jobs.earlier_mask import EarlierMask, Origin
-from omtseg.jobs.fanout import explain
-from omtseg.jobs.segmenting import Row, Segmenting
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, figure_name, recording, require_shared
 from omtseg.report.figures import case_figure
+from omtseg.runs.checking import Reading
+from omtseg.runs.segmenting import Row, Segmenting
+from omtseg.storage.outputs import OutputFolder, locked, require_folder_name
+from omtseg.storage.tables import CASE_TABLE
 
 __all__ = ["COLUMNS", "names_a_mask", "predict"]
 

@@ -4,23 +4,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from omtseg import storage
+from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data import storage
 from omtseg.errors import InputError
-from omtseg.jobs import cluster
-from omtseg.jobs.check import Entry, Reading
-from omtseg.jobs.fine_tuning import fine_tuning_settings, starting_model
-from omtseg.jobs.fitting import capacity, check_workers
-from omtseg.jobs.prepare import check_disk, first_recipe, remove_damaged, shard_paths, write_shards
-from omtseg.jobs.publishing import assemble, mean_scores, publish, score_folds, score_model
-from omtseg.jobs.run import Choices, Run
-from omtseg.jobs.segmenting import Row
-from omtseg.jobs.stages import Fold, Pipeline
-from omtseg.jobs.study import Study, note, open_study, save_splits, usable_cases, with_spacing
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
 from omtseg.report import Status, recording
+from omtseg.runs.checking import Entry, Reading
+from omtseg.runs.fine_tuning import fine_tuning_settings, starting_model
+from omtseg.runs.fitting import capacity, check_workers
+from omtseg.runs.folder import Choices, Run
+from omtseg.runs.preparing import check_disk, first_recipe, remove_damaged, shard_paths, write_shards
+from omtseg.runs.publishing import assemble, mean_scores, publish, score_folds, score_model
+from omtseg.runs.segmenting import Row
+from omtseg.runs.stages import Fold, Pipeline
+from omtseg.runs.study import Study, note, open_study, save_splits, usable_cases, with_spacing
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def train(
                 for pipeline in pipelines:
                     pipeline.run()
             else:
-                cluster.side_by_side([pipeline.run for pipeline in pipelines], at_once)
+                connection.side_by_side([pipeline.run for pipeline in pipelines], at_once)
         finally:
             unprepared = {case: message for (case, _, _), message in study.unprepared.items()}
             status.failures += [{"case": case, "message": message} for case, message in unprepared.items()]

@@ -1,1 +1,1 @@
-"""Networks, losses, the training step and the saved model."""
+"""Networks, losses, the phases of a pipeline, and the saved model."""

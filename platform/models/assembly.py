@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from omtseg.config.settings import Settings
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
-from omtseg.models.gpus import usable_gpus
+from omtseg.models.devices import usable_gpus
 from omtseg.models.losses import Loss, region_probabilities
 from omtseg.models.networks import build_network
-from omtseg.models.optimisers import cpu_has_bfloat16
 from omtseg.models.orientations import voting_orientations
+from omtseg.training.optimisers import cpu_has_bfloat16
 
 Weights = Mapping[str, Tensor]
 

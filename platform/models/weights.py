@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from omtseg.data import storage
+from omtseg import storage
 from omtseg.errors import InputError
 
 _NOTE = "note.json"

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from omtseg.data import storage
+from omtseg import storage
 
 Colour = tuple[int, int, int]
 

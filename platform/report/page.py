@@ -11,11 +11,11 @@ from typing import Any
 
 import jinja2
 
-from omtseg.data import storage
-from omtseg.data.outputs import OutputFolder
+from omtseg import storage
 from omtseg.report import curves, sections
 from omtseg.report.figures import ERROR_COLOURS, TISSUE_COLOURS, figure_name
 from omtseg.report.saved import Saved, read_saved
+from omtseg.storage.outputs import OutputFolder
 
 # Pictures are most of the page's size, at about 25 kB each.
 MAX_FIGURES = 150

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from omtseg.data import storage
-from omtseg.data.outputs import OutputFolder
-from omtseg.data.tables import CASE_TABLE, decode_csv, is_case_table
+from omtseg import storage
 from omtseg.errors import InputError
+from omtseg.storage.outputs import OutputFolder
+from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table
 
 Row = dict[str, str]
 

@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-from omtseg.data import storage
-from omtseg.data.outputs import OutputFolder
+from omtseg import storage
 from omtseg.errors import OmtsegError
 from omtseg.report.page import write_report
 from omtseg.report.saved import STATUS_FORMAT
+from omtseg.storage.outputs import OutputFolder
 
 _PACKAGES = ("omtseg", "torch", "ray", "monai", "numpy", "scipy", "numba", "nibabel")
 

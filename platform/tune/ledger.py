@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
+from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data import storage
 from omtseg.data.labels import REGIONS
-from omtseg.data.outputs import OutputFolder
 from omtseg.errors import InputError
-from omtseg.jobs.progress import say
-from omtseg.jobs.run import PLACEMENT_KEYS, Run
-from omtseg.jobs.watching import write_events
+from omtseg.report.progress import say
+from omtseg.report.watching import write_events
+from omtseg.runs.folder import PLACEMENT_KEYS, Run
+from omtseg.storage.outputs import OutputFolder
 from omtseg.tune.search import Search
 from omtseg.tune.trial import QUARTERS, Trial
 

@@ -14,8 +14,8 @@ from ray.tune.schedulers.async_hyperband import AsyncHyperBandScheduler
 from ray.tune.schedulers.trial_scheduler import TrialScheduler
 from ray.tune.search.searcher import Searcher
 
-from omtseg.data.storage import OutageError
 from omtseg.errors import OmtsegError
+from omtseg.storage import OutageError
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.trial import QUARTERS, RUNGS, Experiment, Trial
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
+from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.limits import MAX_SPACE_OPTIONS, MAX_YAML_BYTES
 from omtseg.config.yaml_text import load_mapping
-from omtseg.data import storage
 from omtseg.errors import InputError
 
 Values = dict[str, Any]  # one trial's value for each key

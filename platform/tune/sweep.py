@@ -3,20 +3,20 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.config.stored import hashed_values
 from omtseg.errors import InputError
-from omtseg.jobs import cluster
-from omtseg.jobs.check import Reading
-from omtseg.jobs.fitting import capacity, check_workers
-from omtseg.jobs.prepare import check_disk
-from omtseg.jobs.progress import say
-from omtseg.jobs.run import PLACEMENT_KEYS, Choices, Run
-from omtseg.jobs.study import note, open_study, save_splits
 from omtseg.jobs.train import remembered
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, recording
+from omtseg.report.progress import say
+from omtseg.runs.checking import Reading
+from omtseg.runs.fitting import capacity, check_workers
+from omtseg.runs.folder import PLACEMENT_KEYS, Choices, Run
+from omtseg.runs.preparing import check_disk
+from omtseg.runs.study import note, open_study, save_splits
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.search import Search
 from omtseg.tune.space import read_space
@@ -69,7 +69,7 @@ def tune(
     run.check_split(settings)
     if not run.record().get("training"):  # a trained run keeps its settings, and lends the sweep its stages
         run.begin(settings)
-    cluster.want_dashboard()
+    connection.want_dashboard()
 
     with recording(run.folder, "tune", settings.model_dump(mode="json")) as status:
         modalities = list(dict.fromkeys(name for variant in variants for name in variant.data.modalities))
@@ -131,9 +131,9 @@ def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most:
     say(f"Curves for TensorBoard: {ledger.run.path('tensorboard')}")
     from omtseg.tune import runner  # it imports Ray, which must come after a private cluster's settings
 
-    if not cluster.ray_allowed():
+    if not connection.ray_allowed():
         runner.run_here(ledger, experiment)
         return
-    if address := cluster.connect():
+    if address := connection.connect():
         say(f"Ray dashboard: http://{address} (if it asks for a token, `ray get-auth-token` prints it)")
     runner.run_on_tune(ledger, replace(experiment, at_once=at_once))

@@ -9,11 +9,11 @@ from pydantic import BaseModel
 
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data.storage import OutageError
 from omtseg.errors import OmtsegError
-from omtseg.jobs.publishing import mean_scores, score_folds
-from omtseg.jobs.stages import Pipeline
-from omtseg.jobs.study import Study, listed, with_spacing
+from omtseg.runs.publishing import mean_scores, score_folds
+from omtseg.runs.stages import Pipeline
+from omtseg.runs.study import Study, listed, with_spacing
+from omtseg.storage import OutageError
 from omtseg.tune.space import Values
 
 QUARTERS = 4  # of the main network's schedule, the unit of a rung

@@ -13,7 +13,7 @@ import typer
 from omtseg.cli import main
 from omtseg.cli.commands import app
 from omtseg.data.phantoms import write_phantoms
-from omtseg.data.tables import read_csv
+from omtseg.storage.tables import read_csv
 from tests.tiny import tiny_arguments
 
 ROOT = Path(__file__).parents[2]

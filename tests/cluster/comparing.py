@@ -5,11 +5,11 @@ from statistics import fmean
 
 import pytest
 
-from omtseg.data import storage
-from omtseg.data.discovery import find_cases
+from omtseg import storage
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.splits import make_splits
 from omtseg.data.survey import survey_case
-from omtseg.data.tables import read_csv
+from omtseg.storage.tables import read_csv
 
 # Prediction is reduced to what validation does.
 _EXACT = {

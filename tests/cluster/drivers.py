@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 import pytest
 
-from omtseg.data.storage import OutageError
+from omtseg.cluster import fanout
 from omtseg.errors import InputError, OmtsegError
-from omtseg.jobs import fanout
+from omtseg.storage import OutageError
 
 
 def fan_out_failures(scratch):
@@ -111,9 +111,9 @@ def pretended_gpu(model, data, damaged, scratch):
     import torch
 
     from omtseg.config import layers
-    from omtseg.jobs.fitting import worker_size
     from omtseg.jobs.predict import predict
     from omtseg.jobs.train import train
+    from omtseg.runs.fitting import worker_size
     from tests.tiny import tiny
 
     ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=200 << 20)
@@ -130,19 +130,19 @@ def pretended_gpu(model, data, damaged, scratch):
         yield from ()
 
     def work_on_the_cpu(*arguments):
-        from omtseg.jobs import fitting
+        from omtseg.runs import fitting
 
         assert ray.get_gpu_ids()
         with patch.object(fitting, "pick_device", return_value=torch.device("cpu")):
             fitting._work(*arguments)
 
     with (
-        patch("omtseg.jobs.cluster.wants_gpu", return_value=True),
-        patch("omtseg.jobs.fitting._work", work_on_the_cpu),
+        patch("omtseg.cluster.connection.wants_gpu", return_value=True),
+        patch("omtseg.runs.fitting._work", work_on_the_cpu),
         patch.object(fanout, "_singly", retry_nothing),
     ):
         assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model
-        with patch("omtseg.jobs.segmenting.uses_ray", return_value=True):
+        with patch("omtseg.runs.segmenting.uses_ray", return_value=True):
             predict(model, damaged, f"{scratch}/staged", device="cpu")
     assert [None, None, 0.5, None, 0.5, None] in streams  # that of two phases
 

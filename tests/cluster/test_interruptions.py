@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from omtseg.data.masks import read_mask
-from omtseg.data.storage import OutageError, read_json
-from omtseg.data.tables import read_csv
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import train
 from omtseg.models.saved import read_description
+from omtseg.storage import OutageError, read_json
+from omtseg.storage.tables import read_csv
 from tests.cluster.forks import forking
 from tests.tiny import tiny
 
@@ -114,7 +114,7 @@ def test_a_long_outage_is_waited_for_once_and_blames_no_case(phantoms, unbroken,
         tried.append(path)
         raise OutageError("S3 is down")
 
-    monkeypatch.setattr("omtseg.data.nifti.read", down)
+    monkeypatch.setattr("omtseg.data.images.nifti.read", down)
     job, *inputs = {
         "train": (partial(train, choices=SETTINGS), phantoms),
         "predict": (predict, unbroken / "run/model", phantoms),
@@ -147,6 +147,6 @@ def test_two_runs_at_once_corrupt_nothing(phantoms, unbroken, forks, tmp_path):
 def test_a_finished_run_trains_nothing_and_starts_no_cluster(phantoms, unbroken, tmp_path, monkeypatch):
     shutil.copytree(unbroken / "run", run := tmp_path / "run")
     monkeypatch.delenv("OMTSEG_NO_RAY")
-    monkeypatch.setattr("omtseg.jobs.cluster.connect", lambda **_: pytest.fail("it started Ray"))
+    monkeypatch.setattr("omtseg.cluster.connection.connect", lambda **_: pytest.fail("it started Ray"))
     assert train(str(phantoms), str(run), SETTINGS).model
     assert results(run) == results(unbroken / "run")

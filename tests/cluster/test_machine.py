@@ -10,8 +10,8 @@ import pytest
 import torch
 from ray._private import services, utils
 
+from omtseg.cluster import connection, machine
 from omtseg.errors import InputError, OmtsegError
-from omtseg.jobs import cluster, machine
 
 GIB = 1 << 30
 
@@ -88,6 +88,6 @@ def test_a_numbered_gpu_is_reserved_and_is_the_only_one(cards, monkeypatch):
     cards((8, 0), (8, 0))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
     assert machine.gpus(1) == (1, {"CUDA_VISIBLE_DEVICES": "6"})
-    assert cluster.wants_gpu("cuda:1") and cluster.worker_device("cuda:1") == "cuda"
+    assert connection.wants_gpu("cuda:1") and connection.worker_device("cuda:1") == "cuda"
     with pytest.raises(InputError, match="no GPU cuda:2"):
         machine.gpus(2)

@@ -17,8 +17,8 @@ import typer
 import yaml
 
 from omtseg.cli import app
+from omtseg.cluster import connection
 from omtseg.config import layers
-from omtseg.jobs import cluster
 from omtseg.models.assembly import check_settings
 from tests.real_data import REFERENCE
 
@@ -225,8 +225,8 @@ def test_the_pods_are_told_the_limits_that_they_cannot_see(monkeypatch):
     for group in workload("cluster")["spec"]["workerGroupSpecs"]:
         limits = containers[group["groupName"]]["resources"]["limits"]
         expected.append((group["maxReplicas"], int(limits["cpu"]), int(limits.get("nvidia.com/gpu", 0))))
-    monkeypatch.setenv(cluster.NODE_GROUPS, told[cluster.NODE_GROUPS])
-    assert cluster.declared_groups() == expected
+    monkeypatch.setenv(connection.NODE_GROUPS, told[connection.NODE_GROUPS])
+    assert connection.declared_groups() == expected
 
 
 def test_every_pod_runs_the_one_image_as_its_user():

@@ -11,7 +11,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 
-from omtseg.data import storage
+from omtseg import storage
 from tests.cluster.comparing import SMALL_BLOCKS, upload
 from tests.cluster.nodes import OMTSEG, Machine
 from tests.cluster.traps import wait_for
@@ -96,10 +96,10 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(machine, phantoms, s3_se
 
 TERMINATED = """
 import os, signal, sys, time, psutil
-from omtseg.jobs import cluster
+from omtseg.cluster import connection
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-cluster.connect()
+connection.connect()
 print(*(child.pid for child in psutil.Process().children()), flush=True)
 os.kill(os.getpid(), signal.SIGTERM)
 time.sleep(60)
@@ -117,7 +117,7 @@ def test_sigterm_reaches_the_programs_own_handler_and_the_cluster_goes(machine):
 DEFAULTS = """
 import os, pathlib, ray
 from ray._private import ray_constants
-from omtseg.jobs import cluster
+from omtseg.cluster import connection
 
 def init(**options):
     assert options["address"] == "local" and not options["include_dashboard"]
@@ -129,7 +129,7 @@ def init(**options):
     raise SystemExit(7)
 
 ray.init = init
-cluster.connect()
+connection.connect()
 """
 
 

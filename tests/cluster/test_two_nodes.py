@@ -8,13 +8,13 @@ from contextlib import closing
 
 import pytest
 
-from omtseg.data import storage
+from omtseg import storage
 from omtseg.data.masks import read_mask
-from omtseg.data.tables import read_csv
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import train
 from omtseg.models.assembly import one_thread
 from omtseg.models.saved import read_description
+from omtseg.storage.tables import read_csv
 from tests.cluster.comparing import SMALL_BLOCKS, assert_same_training, exact, upload
 from tests.cluster.nodes import Machine, two_nodes
 from tests.cluster.traps import wait_for

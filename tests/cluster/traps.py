@@ -48,7 +48,7 @@ class Traps:
 
 def install():
     """The job's side. A local write is held with its temporary file written, and a remote one before it is sent."""
-    from omtseg.data import storage
+    from omtseg import storage
 
     folder = Path(os.environ[FOLDER])
     replace, write_bytes, read_bytes = os.replace, storage.write_bytes, storage.read_bytes
@@ -64,9 +64,9 @@ def install():
 
     def scaled_read(path, limit=None):
         # Training looks for its checkpoint first. Tiny runs must checkpoint and use Ray Data as long ones do.
-        if "checkpoints" in path and "omtseg.jobs.loading" in sys.modules:
-            sys.modules["omtseg.models.fit"].CHECKPOINT_SECONDS = 0
-            sys.modules["omtseg.jobs.loading"].BLOCK_BYTES = int(os.environ.get("OMTSEG_TEST_BLOCK_BYTES", 1 << 26))
+        if "checkpoints" in path and "omtseg.cluster.loading" in sys.modules:
+            sys.modules["omtseg.training.loop"].CHECKPOINT_SECONDS = 0
+            sys.modules["omtseg.cluster.loading"].BLOCK_BYTES = int(os.environ.get("OMTSEG_TEST_BLOCK_BYTES", 1 << 26))
         return read_bytes(path, limit)
 
     os.replace, storage.write_bytes, storage.read_bytes = held_replace, held_write, scaled_read

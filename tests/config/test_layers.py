@@ -6,8 +6,8 @@ import pytest
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
-from omtseg.jobs.run import Choices
 from omtseg.models.assembly import check_settings
+from omtseg.runs.folder import Choices
 
 
 def resolved(*overrides, preset="cpu", config=None):

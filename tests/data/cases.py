@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 
 from omtseg.data.case import MODALITIES, read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import make_phantom
 
 # The stored value of background, oedema, necrosis and ET, from the releases' own descriptions.

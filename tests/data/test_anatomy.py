@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from omtseg.data import anatomy
-from omtseg.data.files import MODALITIES
+from omtseg.data.find.files import MODALITIES
 from omtseg.data.labels import from_depth
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import InputError

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from omtseg.data.background import is_plain
 from omtseg.data.case import MODALITIES
+from omtseg.data.images.background import is_plain
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import InputError
 from tests.data.cases import read_only, write_case

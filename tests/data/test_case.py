@@ -15,9 +15,9 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from omtseg.data import nifti
 from omtseg.data.case import MODALITIES, read_case
-from omtseg.data.frame import occupied_box
+from omtseg.data.images import nifti
+from omtseg.data.images.frame import occupied_box
 from omtseg.data.labels import SCHEMES, from_depth
 from omtseg.data.masks import read_mask, read_note
 from omtseg.data.survey import fingerprint
@@ -288,7 +288,7 @@ def test_an_unpacked_twin_must_agree(tmp_path):
 
 CAPPED = """
 import resource, sys
-from omtseg.data import nifti
+from omtseg.data.images import nifti
 from omtseg.errors import InputError
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 for path in sys.argv[1:]:

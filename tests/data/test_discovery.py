@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omtseg.data import storage
+from omtseg import storage
 from omtseg.data.case import MODALITIES
-from omtseg.data.discovery import find_cases, find_masks
-from omtseg.data.names import parse_stem
+from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.names import parse_stem
 from omtseg.errors import InputError
 from tests.data.cases import only_files
 

@@ -13,10 +13,11 @@ import pytest
 import SimpleITK
 from scipy.spatial.transform import Rotation
 
-from omtseg.data import images, storage
+from omtseg import storage
+from omtseg.data import images
 from omtseg.data.case import MODALITIES
 from omtseg.data.content import content_key
-from omtseg.data.frame import Grid
+from omtseg.data.images.frame import Grid
 from omtseg.data.labels import to_depth
 from omtseg.data.masks import read_mask
 from omtseg.errors import InputError

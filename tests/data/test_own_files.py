@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omtseg.data import names, nifti
-from omtseg.data.discovery import MaskFile, find_cases, find_masks, find_predictions
-from omtseg.data.tables import write_csv
+from omtseg.data.find import names
+from omtseg.data.find.discovery import MaskFile, find_cases, find_masks, find_predictions
+from omtseg.data.images import nifti
+from omtseg.storage.tables import write_csv
 from tests.data.test_discovery import touch
 
 NOTE = {"input": "0", "labels": "brats2023", "model": "0123abcd", "row": {}}

@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from omtseg.data import storage
-from omtseg.data.discovery import find_cases
-from omtseg.data.files import MODALITIES
+from omtseg import storage
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.files import MODALITIES
 from omtseg.data.splits import make_splits
 
 PEOPLE = ["p1", "p12", "p3"], ["smith", "jones", "o'neil"], ["0417", "0522", "1301"], ["GBM_017", "GBM_018", "GBM_101"]

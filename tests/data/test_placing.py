@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from omtseg.data import images
-from omtseg.data.frame import Grid
-from omtseg.data.placing import on_one_grid
+from omtseg.data.images.frame import Grid
+from omtseg.data.images.placing import on_one_grid
 from omtseg.errors import InputError
 from tests.data.cases import assert_is_phantom, labels, phantom, read_only, write_case
 

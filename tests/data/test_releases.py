@@ -2,8 +2,8 @@
 
 import pytest
 
-from omtseg.data.discovery import find_cases, find_masks
-from omtseg.data.releases import implied_scheme
+from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.releases import implied_scheme
 from tests.data.test_discovery import touch
 
 UCSF = "UCSF-PDGM-v3/UCSF-PDGM-0433_FU007d_nifti/UCSF-PDGM-0433_FU007d"

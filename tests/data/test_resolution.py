@@ -12,8 +12,8 @@ from scipy import ndimage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data.case import read_case
+from omtseg.data.images.resolution import block_means, block_steps, refined_labels
 from omtseg.data.labels import from_depth
-from omtseg.data.resolution import block_means, block_steps, refined_labels
 from omtseg.data.survey import fingerprint
 from omtseg.infer.work import working_mm
 from tests.data.cases import only_files, write_case

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omtseg.data.discovery import CaseFiles
+from omtseg.data.find.discovery import CaseFiles
 from omtseg.data.splits import Assignment, Splits, make_splits
 from omtseg.errors import InputError
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from omtseg.data.case import MODALITIES
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
 from tests.data.cases import labels, only_files, phantom, write_case

@@ -7,17 +7,18 @@ import pytest
 import scipy.stats
 import torch
 
+from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data import shards, storage
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
-from omtseg.data.feed import Feed
-from omtseg.data.samples import rotation_by, training_samples, varied_tumour
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.scan import Scan
 from omtseg.data.views import VIEWS, build_view
 from omtseg.errors import InputError
 from omtseg.metrics import dice
+from omtseg.training import shards
+from omtseg.training.feed import Feed
+from omtseg.training.samples import rotation_by, training_samples, varied_tumour
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
 
@@ -102,7 +103,7 @@ def test_the_cache_of_remote_shards_keeps_to_its_limit(s3_bucket, tmp_path, monk
     remote = tuple(f"{s3_bucket}/{number}" for number in range(4))
     for source, target in zip(numbered_shards(tmp_path, 4), remote, strict=True):
         storage.write_bytes(target, data := storage.read_bytes(source))
-    monkeypatch.setattr("omtseg.data.shard_cache.KEEP_FREE", 0)
+    monkeypatch.setattr("omtseg.training.shard_cache.KEEP_FREE", 0)
     monkeypatch.setenv("OMTSEG_CACHE_GB", str(1.5 * len(data) / 1e9))
     feed = Feed(Settings(), Settings().train, (1.0,), remote, str(tmp_path / "caches/one"))
     assert [int(feed.read(shard)["image"].max()) for shard in remote] == [0, 10, 20, 30]
@@ -110,7 +111,7 @@ def test_the_cache_of_remote_shards_keeps_to_its_limit(s3_bucket, tmp_path, monk
 
 
 def test_a_damaged_copy_never_costs_the_shard_on_s3(s3_bucket, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("omtseg.data.shard_cache.KEEP_FREE", 0)
+    monkeypatch.setattr("omtseg.training.shard_cache.KEEP_FREE", 0)
     storage.write_bytes(remote := f"{s3_bucket}/1", storage.read_bytes(numbered_shards(tmp_path, 2)[1]))
     feed = Feed(Settings(), Settings().train, (1.0,), (remote,), str(tmp_path / "caches/one"))
     feed.read(remote)
@@ -126,7 +127,7 @@ def test_cached_shards_go_even_when_their_process_is_killed(tmp_path):
     (folder / "copy").touch()
     (tmp_path / "a").touch()
     script = (
-        "import os, sys; from omtseg.data.shard_cache import temporary_cache as t\nwith t(sys.argv[1]): os._exit(9)"
+        "import os, sys; from omtseg.training.shard_cache import temporary_cache as t\nwith t(sys.argv[1]): os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == 9
     deadline = time.monotonic() + 30

@@ -1,7 +1,7 @@
 import pytest
 
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.infer import Segmenter
 from omtseg.infer.review import review_volume

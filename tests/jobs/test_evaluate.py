@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 from omtseg.data.case import read_case
-from omtseg.data.discovery import find_cases
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import write_phantoms
-from omtseg.data.tables import read_csv
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
 from omtseg.report import figure_path
+from omtseg.storage.tables import read_csv
 from tests.real_data import DATA, needs_real_data
 
 # The label of background, oedema, necrosis and enhancing tumour.

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from omtseg.data import storage
+from omtseg import storage
 from omtseg.data.case import read_case
 from omtseg.data.phantoms import make_phantom, write_phantom
-from omtseg.data.tables import read_csv, write_csv
 from omtseg.errors import InputError
-from omtseg.jobs.check import Reading
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
+from omtseg.runs.checking import Reading
+from omtseg.storage.tables import read_csv, write_csv
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
 

@@ -5,14 +5,15 @@ import shutil
 
 import pytest
 
-from omtseg.data import shards, storage
-from omtseg.data.tables import read_csv
+from omtseg import storage
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
-from omtseg.jobs import check
-from omtseg.jobs.run import Choices
 from omtseg.jobs.train import prepare, train
-from omtseg.models.trainer import DivergedError, Trainer
+from omtseg.runs import checking
+from omtseg.runs.folder import Choices
+from omtseg.storage.tables import read_csv
+from omtseg.training import shards
+from omtseg.training.trainer import DivergedError, Trainer
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 from tests.tiny import tiny
 
@@ -94,7 +95,7 @@ def test_every_damaged_shard_is_rebuilt_in_one_run(phantoms, tmp_path, command):
 
 
 def test_a_check_that_is_stopped_keeps_its_work(phantoms, tmp_path, monkeypatch):
-    survey_case, surveyed, saved = check.survey_case, [], []
+    survey_case, surveyed, saved = checking.survey_case, [], []
 
     def stopping(files, *rest):
         surveyed.append(files.name)
@@ -103,9 +104,9 @@ def test_a_check_that_is_stopped_keeps_its_work(phantoms, tmp_path, monkeypatch)
             raise KeyboardInterrupt
         return survey_case(files, *rest)
 
-    monkeypatch.setattr(check, "survey_case", stopping)
-    monkeypatch.setattr("omtseg.jobs.survey_cache.SAVE_SECONDS", 0)
-    monkeypatch.setattr("omtseg.jobs.survey_cache._SAVING_SHARE", float("inf"))
+    monkeypatch.setattr(checking, "survey_case", stopping)
+    monkeypatch.setattr("omtseg.runs.survey_cache.SAVE_SECONDS", 0)
+    monkeypatch.setattr("omtseg.runs.survey_cache._SAVING_SHARE", float("inf"))
     with pytest.raises(KeyboardInterrupt):
         prepare(str(phantoms), str(tmp_path), tiny())
     assert prepare(str(phantoms), str(tmp_path)) == []
@@ -114,7 +115,7 @@ def test_a_check_that_is_stopped_keeps_its_work(phantoms, tmp_path, monkeypatch)
 
 def test_a_failed_picture_costs_no_score(phantoms, trained_run, run, monkeypatch):
     shutil.rmtree(run / "scores")
-    monkeypatch.setattr("omtseg.jobs.publishing.case_figure", None)
+    monkeypatch.setattr("omtseg.runs.publishing.case_figure", None)
     result = train(str(phantoms), str(run))
     assert not result.unscored
     assert result.scores == Segmenter.load(trained_run / "model").description.scores

@@ -5,15 +5,15 @@ import nibabel
 import numpy as np
 import pytest
 
+from omtseg import storage
 from omtseg.config import layers
-from omtseg.data import storage
 from omtseg.data.phantoms import make_phantom, write_phantom
-from omtseg.data.tables import read_csv
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
-from omtseg.jobs.run import Choices, clean
 from omtseg.jobs.train import prepare, train
 from omtseg.models.networks import NETWORKS
+from omtseg.runs.folder import Choices, clean
+from omtseg.storage.tables import read_csv
 from tests.tiny import tiny
 
 
@@ -223,8 +223,8 @@ def test_clean_removes_only_what_can_be_rebuilt(phantoms, trained_run, tmp_path)
 
 
 def test_the_disk_estimate_is_close_and_refuses_early(phantoms, trained_run, tmp_path, monkeypatch):
-    from omtseg.jobs.check import check
-    from omtseg.jobs.prepare import estimate_bytes
+    from omtseg.runs.checking import check
+    from omtseg.runs.preparing import estimate_bytes
 
     settings, entries = Segmenter.load(trained_run / "model").settings, check(str(phantoms)).entries
     estimate = sum(estimate_bytes(settings, entry, focused=focused) for entry in entries for focused in (False, True))
@@ -267,7 +267,7 @@ def test_a_case_that_cannot_be_mapped_costs_no_finished_work(phantoms, tmp_path,
 
 def test_a_held_out_case_that_fails_scores_zero_until_it_is_mended(phantoms, tmp_path, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr("omtseg.jobs.publishing.region_dice", None)
+        broken.setattr("omtseg.runs.publishing.region_dice", None)
         first = train(str(phantoms), str(tmp_path), tiny({"net0.epochs": 10, "train.epochs": 15}))
     assert first.unscored
     assert Segmenter.load(first.model).description.scores["validation"].dice["WT"] == 0

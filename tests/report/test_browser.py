@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from omtseg.data.outputs import OutputFolder
 from omtseg.data.phantoms import make_phantom
 from omtseg.report import figure_name, recording
 from omtseg.report.figures import case_figure
 from omtseg.report.page import MAX_FIGURES
+from omtseg.storage.outputs import OutputFolder
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")

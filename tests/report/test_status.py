@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from omtseg.data.outputs import OutputFolder
 from omtseg.errors import InputError
 from omtseg.report import recording, write_report
+from omtseg.storage.outputs import OutputFolder
 
 
 def status_of(folder):

@@ -9,15 +9,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 from typer.testing import CliRunner
 
+from omtseg import storage
 from omtseg.cli.commands import app
-from omtseg.data import storage
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.splits import Splits
-from omtseg.data.tables import read_csv
 from omtseg.errors import InputError
-from omtseg.jobs import prepare, publishing, stages
-from omtseg.jobs.run import Choices
 from omtseg.jobs.train import train
+from omtseg.runs import preparing, publishing, stages
+from omtseg.runs.folder import Choices
+from omtseg.storage.tables import read_csv
 from omtseg.tune.sweep import tune
 from omtseg.tune.trial import Experiment, Trial
 from tests.cluster.forks import forking
@@ -47,7 +47,7 @@ def work(monkeypatch):
         monkeypatch.setattr(module, name, lambda *a, **k: (done[kind].append(describe(*a)), real(*a, **k))[1])
 
     spy(stages, "fit_network", "fitted", lambda job, *_: "net0" if job.net0 else "main")
-    spy(prepare.shards, "write_shard", "shards", lambda path, _: path)
+    spy(preparing.shards, "write_shard", "shards", lambda path, _: path)
     spy(publishing, "read_case", "scored", lambda files, _: files.name)
     return done
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from omtseg.data.anatomy.findings import Finding, refuse_or_flag
 from omtseg.data.anatomy.lattice import Mask, Values, cell_steps, percentiles, pick_cells
-from omtseg.data.frame import occupied_box
+from omtseg.data.images.frame import occupied_box
 from omtseg.data.labels import SCHEMES
 
 _LABEL = ("label",)

@@ -1,0 +1,1 @@
+"""From a path to its cases' files, reading no voxels."""

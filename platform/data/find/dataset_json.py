@@ -1,0 +1,74 @@
+"""The channel order and label scheme in a Decathlon or nnU-Net `dataset.json`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from omtseg import storage
+from omtseg.data.find import names
+from omtseg.data.find.files import MODALITIES
+from omtseg.data.labels import SCHEMES
+
+FILE_NAME = "dataset.json"
+
+# The depth that a label's name stands for. The first match counts.
+_DEPTH_OF_NAME = (
+    (r"background|cavity|empty|^rc$", 0),
+    (r"edema|whole|flair|^(ed|wt|snfh)$", 1),
+    (r"non.?enh|necro|core|cyst|^(ncr|net|netc|tc|cc)$", 2),
+    (r"enhanc|^et$", 3),
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    channels: tuple[str, ...] | None = None
+    scheme: str | None = None
+    lists_labels: bool = False
+
+
+def read_description(path: str) -> Description:
+    """Whatever the file states unambiguously. The rest is None, and is left to --channels and --labels."""
+    content = storage.read_json(path)
+    if not isinstance(content, dict):
+        return Description()
+    labels = content.get("labels")
+    return Description(
+        _channels(content.get("channel_names") or content.get("modality")), _scheme(labels), bool(labels)
+    )
+
+
+def describe_labels(scheme: str) -> dict[str, Any]:
+    """The content of a dataset.json that declares `scheme`."""
+    meanings = ("background", "oedema", "non-enhancing core", "enhancing tumour")
+    return {"labels": {str(value): meanings[depth] for value, depth in SCHEMES[scheme].items()}}
+
+
+def _channels(listed: Any) -> tuple[str, ...] | None:
+    if not isinstance(listed, dict):
+        return None
+    roles = [names.role_of(str(listed.get(str(index)))) for index in range(len(listed))]
+    known = [role for role in roles if role in MODALITIES]
+    if not known or len(set(known)) < len(known):
+        return None
+    return tuple(role if role in MODALITIES else "-" for role in roles)
+
+
+def _scheme(listed: Any) -> str | None:
+    """Labels come as {value: name}, as {name: value}, or as nested regions {name: [values]}."""
+    if not isinstance(listed, dict):
+        return None
+    table = {"0": 0}
+    for key, entry in listed.items():
+        name, values = (entry, key) if key.isdigit() else (key, entry)
+        depths = [depth for pattern, depth in _DEPTH_OF_NAME if re.search(pattern, str(name), re.IGNORECASE)]
+        if not depths:
+            return None
+        for value in map(str, values if isinstance(values, list) else [values]):
+            table[value] = max(depths[0], table.get(value, 0))
+    # nnU-Net wants consecutive values, so 2021 labels are often declared with a placeholder 3.
+    for candidate in (table, {value: depth for value, depth in table.items() if depth or value == "0"}):
+        for scheme, known in SCHEMES.items():
+            if candidate == {str(value): depth for value, depth in known.items()}:
+                return scheme
+    return None

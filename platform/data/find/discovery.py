@@ -1,0 +1,341 @@
+"""Find the cases or the masks of a data set, reading no voxels."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from omtseg import storage
+from omtseg.data.find import dataset_json, layout, names, own_files, releases
+from omtseg.data.find.dataset_json import Description
+from omtseg.data.find.files import MODALITIES, CaseFiles, Found, Problem
+from omtseg.data.find.layout import UNNAMED, Group
+from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
+from omtseg.data.find.patients import Patient, infer_patients
+from omtseg.data.find.unused_labels import find_unused_labels
+from omtseg.data.labels import check_scheme
+from omtseg.errors import InputError
+
+__all__ = ["MODALITIES", "CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]
+
+_OR_MANIFEST = "or list the files in a CSV manifest"
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    path: str
+    scheme: str | None
+
+
+def find_cases(
+    data: str,
+    *,
+    labels: str | None = None,
+    channels: str | Sequence[str] | None = None,
+    modalities: Sequence[str] = MODALITIES,
+    trust: bool = False,
+) -> Found:
+    """The cases in a folder, a CSV manifest or one 4D file, sorted by name.
+
+    A case that lacks one of `modalities`, or is ambiguous, becomes a Problem. Only a `data` that holds nothing at all
+    raises InputError. `labels` and `channels` override what names and dataset.json say. With `trust`, `read_case`
+    skips the checks that judge by anatomy.
+    """
+    scheme = check_scheme(labels) if labels else None
+    order = names.parse_channels(channels) if channels else None
+    data = storage.absolute(str(data))
+    if is_manifest(data):
+        return manifest_cases(data, scheme, order, modalities, trust)
+    folder = _Folder(data)
+    cases = folder.cases()
+    patients = infer_patients([(group.folders, group.case) for _, group in cases], [name for name, _ in cases])
+    unused = find_unused_labels(folder.listing, [group for _, group in cases])
+    found = Found([], [])
+    for (name, group), patient, doubtful in zip(cases, patients, unused.by_case, strict=True):
+        try:
+            files = folder.case_files(name, group, patient, scheme, order, modalities)
+        except InputError as error:
+            found.problems.append(Problem(name, str(error)))
+            continue
+        if doubtful and files.label is None:
+            files = replace(files, label=doubtful[0], label_problem=_doubtful_label(name, doubtful))
+        elif doubtful:
+            found.notes.append(f"{name}: the label is {files.label}. Not used: {', '.join(doubtful)}.")
+        found.cases.append(replace(files, trust=trust))
+    if not found.cases and not found.problems:
+        if folder.predicted:
+            raise InputError(f"{data} holds only masks that omtseg predicted. Give the folder of the scans.")
+        raise InputError(
+            f"{data} holds no scans (NIfTI, NRRD or MetaImage). Unpack archives and convert DICOM (dcm2niix) first."
+        )
+    used = [files.label for files in found.cases if files.label and not files.label_problem]
+    for paths, remark in (
+        (unused.ownerless, "look like labels, but their names match no case, so they are not used"),
+        (sorted(folder.predicted), "are masks that omtseg predicted, so they are not used as labels"),
+        (
+            [path for path in used if layout.rank_of(path) == releases.Rank.AUTOMATIC],
+            "are automatic segmentations, used as labels because their cases have no corrected one",
+        ),
+    ):
+        if paths:
+            found.notes.append(f"{len(paths)} file(s) {remark}: {', '.join(paths[:3])}{', …' * (len(paths) > 3)}.")
+    return found
+
+
+def find_masks(folder: str, labels: str | None = None) -> dict[str, MaskFile]:
+    """Each case's reference, in a folder of masks or among a data set's scans, under the names that `find_cases` gives.
+
+    Masks that omtseg predicted count only where `folder` is theirs: it has no scans, and no other labels of theirs.
+    """
+    scheme = check_scheme(labels) if labels else None
+    folder = storage.absolute(str(folder))
+    if is_manifest(folder):
+        return {name: MaskFile(path, scheme or implied) for name, (path, implied) in manifest_labels(folder).items()}
+    listing = _Folder(folder)
+    masks = listing.masks(scheme)
+    if not listing.has_scans():
+        predicted = listing.named_exactly(listing.predicted_here() if masks else listing.predicted, scheme)
+        if not predicted.keys() & masks.keys():
+            masks = dict(sorted((masks | predicted).items()))
+    return masks
+
+
+def find_predictions(folder: str, references: Mapping[str, MaskFile], labels: str | None = None) -> dict[str, MaskFile]:
+    """Each case's prediction. A file called `<case>.nii.gz`, for a case in `references`, is that case's.
+
+    So no word in a case's name is taken for a sequence or a label. Files of other names are read as by `find_masks`,
+    unless they are the labels of a data set into which predictions were written.
+    """
+    folder = storage.absolute(str(folder))
+    if is_manifest(folder):
+        return find_masks(folder, labels)
+    scheme = check_scheme(labels) if labels else None
+    listing = _Folder(folder)
+    ours = listing.predicted_here()
+    exact = listing.files_named(set(references))
+    if not ours and not exact:
+        return find_masks(folder, labels)
+    if ours:
+        exact = {path for path in exact if storage.parent(path) == listing.root and path.endswith(".nii.gz")}
+        exact -= {reference.path for reference in references.values()}
+    else:
+        ours = own_files.with_notes(listing.listing.keys() - exact)
+    listing.leave_out(ours | exact)
+    masks = listing.named_exactly(ours | exact, scheme)
+    if not ours and not listing.has_scans():
+        masks = listing.masks(scheme) | masks
+    return dict(sorted(masks.items()))
+
+
+class _Folder:
+    """One listing of a data set."""
+
+    def __init__(self, data: str) -> None:
+        self.root, paths = data, list(storage.list_files(data))
+        if not paths:
+            if not storage.exists(data):
+                raise InputError(f"{data} does not exist. Check the path.")
+            self.root, paths = storage.parent(data), [data]
+        visible = {path: parts for path in paths if (parts := layout.visible_parts(self.root, path))}
+        self.predicted = own_files.find_predicted(self.root, visible)
+        self.listing = releases.plain_layout(visible)  # each path's folders and name
+        self.leave_out(self.predicted | own_files.find_by_products(visible))
+        self._descriptions = {
+            storage.parent(path): path for path in paths if storage.name(path).lower() == dataset_json.FILE_NAME
+        }
+        # DATA may be imagesTs/, or one file in it, with the description one level up.
+        if storage.name(self.root).lower().startswith(("images", "labels")):
+            beside = storage.join(storage.parent(self.root), dataset_json.FILE_NAME)
+            if storage.exists(beside):
+                self._descriptions.setdefault(self.root, beside)
+        self._read = functools.cache(dataset_json.read_description)
+
+    def leave_out(self, paths: set[str]) -> None:
+        self.listing = {path: parts for path, parts in self.listing.items() if path not in paths}
+        self.groups = layout.group_files(self.root, self.listing)
+
+    def predicted_here(self) -> set[str]:
+        return {path for path in self.predicted if storage.parent(path) == self.root}
+
+    def has_scans(self) -> bool:
+        """Whether this is a data set, and not a folder of masks, some of which may have a sequence in their names."""
+        if self.predicted and any(group.named or group.numbered or group.sorted_as_image for group in self.groups):
+            return True
+        return any(len(group.named) > 1 or (group.has_scans and group.labels) for group in self.groups)
+
+    def files_named(self, cases: set[str]) -> set[str]:
+        """The least deep image called after each of `cases`, outside folders such as imagesTr/ that give it a role."""
+        by_case = defaultdict(list)
+        for path, (*folders, name) in self.listing.items():
+            if (stem := names.image_stem(name)) in cases and not any(map(layout.sorts_files, folders)):
+                by_case[stem].append((len(folders), path))
+        return {path for found in by_case.values() for depth, path in found if depth == min(found)[0]}
+
+    def named_exactly(self, paths: set[str], scheme: str | None) -> dict[str, MaskFile]:
+        """Masks whose names are their cases' names, whatever words those hold."""
+        by_case = defaultdict(list)
+        for path in sorted(paths):
+            *folders, name = layout.visible_parts(self.root, path) or [storage.name(path)]
+            by_case[tuple(folders), names.image_stem(name) or name].append(path)
+        return self._mask_files(_label_groups(by_case), scheme)
+
+    def masks(self, scheme: str | None) -> dict[str, MaskFile]:
+        """The labels, apart from those that omtseg predicted."""
+        return self._mask_files(self.cases() if self.has_scans() else self._lone_masks(), scheme)
+
+    def _mask_files(self, cases: list[tuple[str, Group]], scheme: str | None) -> dict[str, MaskFile]:
+        masks = {}
+        for name, group in cases:
+            if group.labels:
+                chosen = layout.one_file(group.labels)
+                if chosen is None:
+                    raise InputError(f"{name}: {_several('mask', group.labels)}")
+                masks[name] = MaskFile(chosen[0], scheme or self.scheme(group, chosen[0]))
+        return masks
+
+    def cases(self) -> list[tuple[str, Group]]:
+        """The groups that are meant as cases, with their names. Files derived from a case are left out."""
+        stems = {names.folded(group.case) for group in self.groups if group.named}
+        stems |= {names.bare_id(stem) for stem in stems}
+
+        def extends_a_case(group: Group) -> bool:
+            case = names.folded(group.case)
+            return any(case[:end] in stems for end, letter in enumerate(case) if letter in "-_. ")
+
+        def is_evident(group: Group) -> bool:
+            """Whether these files are certainly a case's scans, and not a further sequence or a stray label."""
+            is_image = group.sorted_as_image and not extends_a_case(group)
+            return group.has_scans and bool(group.named or group.numbered or group.labels or is_image)
+
+        evident = [group for group in self.groups if is_evident(group)]
+        known = stems | {names.folded(text) for name, group in _named(evident) for text in (name, group.case)}
+        cases_in = Counter(group.folders for group in evident if group.named)
+
+        def derived(group: Group) -> bool:
+            beside_a_case = group.has_scans and cases_in[group.folders] == 1
+            return names.folded(group.case) in known or extends_a_case(group) or beside_a_case
+
+        return _named(evident + [group for group in self.groups if not is_evident(group) and not derived(group)])
+
+    def _lone_masks(self) -> list[tuple[str, Group]]:
+        """With no scans around, each file is a mask, named after its case."""
+        masks: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
+        for group in self.groups:
+            labels = [*group.files.get(names.LABEL, []), *group.files.get(names.MASK, [])]
+            for path in (path for paths in group.files.values() for path in paths):
+                if path in group.labels:
+                    masks[group.folders, group.case].append(path)
+                elif path not in labels:
+                    masks[group.folders, names.image_stem(storage.name(path)) or ""].append(path)
+        for path, (*folders, name) in self.listing.items():
+            if (stem := names.image_stem(name)) and names.is_prob_id(stem):
+                masks.setdefault((tuple(folder for folder in folders if not layout.sorts_files(folder)), stem), [path])
+        return _label_groups(masks)
+
+    def scheme(self, group: Group, label: str) -> str | None:
+        described = self._description(label)
+        if described.lists_labels:
+            return described.scheme
+        # Conversion for nnU-Net keeps the ids and changes the labels, so there an id implies nothing.
+        if group.has_scans and not group.named:
+            return None
+        return releases.implied_scheme(group.case, label) or releases.implied_scheme(
+            storage.name(storage.parent(label)), label
+        )
+
+    def case_files(
+        self,
+        name: str,
+        group: Group,
+        patient: Patient,
+        scheme: str | None,
+        order: tuple[str, ...] | None,
+        modalities: Sequence[str],
+    ) -> CaseFiles:
+        candidates, channels = self._sequences(group, order)
+        if missing := [modality for modality in modalities if modality not in candidates]:
+            raise InputError(
+                f"There is no {' or '.join(missing)} scan beside {group.first_file}. "
+                f"Add it, named like the others, {_OR_MANIFEST}."
+            )
+        scans, twins = {}, {}
+        for modality in modalities:
+            best = layout.best_files(candidates[modality], prefer_nifti=True)
+            chosen = layout.one_file(best)
+            if chosen is None:
+                raise InputError(_several(f"{modality} scan", best))
+            scans[modality] = chosen[0]
+            twins.update(chosen[1])
+        label = label_problem = None
+        if group.labels:
+            chosen = layout.one_file(group.labels)
+            label = chosen[0] if chosen else group.labels[0]
+            label_problem = None if chosen else _several("label", group.labels)
+            twins.update(chosen[1] if chosen else {})
+            try:
+                scheme = scheme or self.scheme(group, label)
+            except InputError as error:
+                label_problem = str(error)
+        return CaseFiles(
+            name,
+            scans,
+            label=label,
+            scheme=scheme,
+            patient=patient.name,
+            patient_source=patient.source,
+            channels=channels,
+            twins=twins,
+            label_problem=label_problem,
+        )
+
+    def _sequences(
+        self, group: Group, order: tuple[str, ...] | None
+    ) -> tuple[dict[str, list[str]], tuple[str, ...] | None]:
+        """The files for each modality, and the channels if they are all one 4D file."""
+        if group.named:
+            return group.files, None
+        if not group.has_scans:
+            raise InputError(f"{group.first_file} is a label file with no scans. Add them, {_OR_MANIFEST}.")
+        scan = group.files[min(group.files.keys() - {names.LABEL, names.MASK})][0]
+        order = order or self._description(scan).channels
+        if not order:
+            cause = "is a numbered channel" if group.numbered else "has no sequence in its name"
+            remedy = "Give it" if group.numbered else "Name the file like case_flair.nii.gz, or if it is 4D give that"
+            also = ", and the label scheme with --labels SCHEME" if group.labels else ""
+            raise InputError(
+                f"{scan} {cause}, and no dataset.json gives the channel order. "
+                f"{remedy}, as in --channels flair,t1,t1ce,t2{also}."
+            )
+        if not group.numbered:
+            return dict.fromkeys(order, group.files[UNNAMED]), order
+        if any(role.isdigit() and int(role) >= len(order) for role in group.files):
+            raise InputError(f"{scan} has more channels beside it than {','.join(order)}. List them all in --channels.")
+        return {role: group.files[str(at)] for at, role in enumerate(order) if str(at) in group.files}, None
+
+    def _description(self, path: str) -> Description:
+        """The nearest dataset.json above `path`."""
+        while path != self.root and path != storage.parent(path):
+            path = storage.parent(path)
+            if path in self._descriptions:
+                return self._read(self._descriptions[path])
+        return Description()
+
+
+def _label_groups(labels: dict[tuple[tuple[str, ...], str], list[str]]) -> list[tuple[str, Group]]:
+    return _named([Group(folders, case, {names.LABEL: paths}) for (folders, case), paths in labels.items()])
+
+
+def _doubtful_label(name: str, paths: list[str]) -> str:
+    return (
+        f"{', '.join(paths)} may be the label, but its name, folder or format does not make that certain. If it is, "
+        f"save it beside the scans as {name}_seg.nii.gz, {_OR_MANIFEST}. If it is not, move it out of the data set."
+    )
+
+
+def _named(groups: list[Group]) -> list[tuple[str, Group]]:
+    unique = names.unique_names([(group.folders, group.case) for group in groups])
+    return sorted(zip(unique, groups, strict=True), key=lambda pair: pair[0])
+
+
+def _several(kind: str, paths: list[str]) -> str:
+    return f"Several files could be the {kind}: {', '.join(paths)}. Keep one, {_OR_MANIFEST}."

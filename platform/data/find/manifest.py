@@ -1,0 +1,312 @@
+"""A CSV manifest: one row for each case, naming its files and optionally its patient, split and label scheme."""
+
+import csv
+import io
+import itertools
+import posixpath
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import lru_cache
+
+from omtseg import storage
+from omtseg.data.find import layout, names, releases
+from omtseg.data.find.files import MODALITIES, CaseFiles, Found, Problem
+from omtseg.data.find.patients import Patient, identified, infer_patients
+from omtseg.data.labels import check_scheme
+from omtseg.errors import InputError
+
+MAX_BYTES = 64 << 20
+MAX_CASES = 100_000
+MAX_LINES = 2_000_000  # a spreadsheet can save a million empty rows
+MAX_LINE_CHARACTERS = 65_536
+_HEADER_LINES = 50
+_COLUMNS = {
+    "case": r"case|(case )?(id|name)",
+    "patient": r"(patient|subject|participant)( ?id)?",
+    "split": r"split|set|subset|partition",
+    "scheme": r"(label )?scheme",
+    "image": r"image|scan",
+}
+_FILE_COLUMNS = (*MODALITIES, "image", names.LABEL)
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_IMAGE_NAME = re.compile(r"\.(nii|nrrd|nhdr|mh[ad])", re.IGNORECASE)
+_NOTHING = {"-", "na", "n/a", "#n/a", "nan", "none", "null", "?", "unknown"}
+_NOTHING |= {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}  # a spreadsheet's formula that failed
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: dict[str, str]  # without the empty ones; files are absolute
+    fault: str | None = None
+    name: str = ""
+
+
+def is_manifest(path: str) -> bool:
+    return path.lower().endswith((".csv", ".tsv"))
+
+
+def manifest_cases(
+    path: str, scheme: str | None, order: tuple[str, ...] | None, modalities: Sequence[str], trust: bool
+) -> Found:
+    found = Found([], [])
+    rows = _read_rows(path)
+    for row, patient in zip(rows, _patients(rows), strict=True):
+        try:
+            files = replace(_case_files(row, scheme, order, modalities), trust=trust)
+            if patient:
+                files = replace(files, patient=patient.name, patient_source=patient.source)
+            else:  # only a split needs the patient, so the case can still be segmented
+                problem = (
+                    f"{path}, line {row.line}: the patient is empty, but other rows name theirs, so this case could "
+                    "end up apart from its patient's other cases. Fill in the cell."
+                )
+                files = replace(files, label_problem=problem)
+            found.cases.append(files)
+        except InputError as error:
+            found.problems.append(Problem(row.name, f"{path}, line {row.line}: {error}"))
+    return found
+
+
+def manifest_labels(path: str) -> dict[str, tuple[str, str | None]]:
+    """Each labelled case's label file and scheme."""
+    labelled = [row for row in _read_rows(path) if names.LABEL in row.cells]
+    for row in labelled:
+        if row.fault:
+            raise InputError(f"{path}, line {row.line}: {row.fault}")
+    return {row.name: (row.cells[names.LABEL], _scheme(row)) for row in labelled}
+
+
+def _patients(rows: list[_Row]) -> list[Patient | None]:
+    """Each row's patient, or None where an empty cell leaves it in doubt."""
+    stated = [row for row in rows if "patient" in row.cells]
+    if not stated:
+        folders = [_first_file(row).split("/")[:-1] for row in rows]
+        shared = len([*itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))])
+        own = [[folder for folder in chain[shared:] if not layout.sorts_files(folder)] for chain in folders]
+        places = [(chain, _case_id(row)[1]) for chain, row in zip(own, rows, strict=True)]
+        return list(infer_patients(places, [row.name for row in rows]))
+    renamed = {identified(row.name) for row in stated}
+    patients: list[Patient | None] = []
+    for row in rows:
+        if "patient" in row.cells:
+            patients.append(Patient(_patient(row.cells["patient"]), "manifest"))
+        else:
+            by_id = identified(row.name)
+            patients.append(None if by_id in renamed else by_id)
+    return patients
+
+
+def _case_files(row: _Row, scheme: str | None, order: tuple[str, ...] | None, modalities: Sequence[str]) -> CaseFiles:
+    if row.fault:
+        raise InputError(row.fault)
+    cells = row.cells
+    available, channels = cells, None
+    if "image" in cells and not cells.keys() & set(MODALITIES):
+        if not order:
+            raise InputError(f"give the channel order of {cells['image']}, as in --channels flair,t1,t1ce,t2.")
+        available, channels = dict.fromkeys(order, cells["image"]), order
+    if missing := [modality for modality in modalities if modality not in available]:
+        raise InputError(f"there is no {' or '.join(missing)} file. Fill in that column, or remove the row.")
+    split = cells.get("split")
+    if split and split.lower() not in _SPLITS:
+        raise InputError(f"'{split}' is not a split. Write train, validation or test, or leave the cell empty.")
+    return CaseFiles(
+        row.name,
+        {modality: available[modality] for modality in modalities},
+        label=cells.get(names.LABEL),
+        scheme=scheme or _scheme(row),
+        split=_SPLITS[split.lower()] if split else None,
+        channels=channels,
+    )
+
+
+def _patient(cell: str) -> str:
+    """One spelling for ids that a spreadsheet may have rewritten: 017, 17 and 17.0 are one, as are 1,007 and 1007."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    if re.fullmatch(r"[1-9]\d{0,2}([ ,.']\d{3})+", text) and not text.endswith(".000"):  # separators of thousands
+        text = re.sub(r"\D", "", text)
+    return f"{Decimal(text).normalize():f}" if re.fullmatch(r"\d{1,20}(\.0+|(\.\d+)?e\+?\d{1,2})?", text) else text
+
+
+def _scheme(row: _Row) -> str | None:
+    if "scheme" in row.cells:
+        return row.cells["scheme"].lower()
+    label = row.cells.get(names.LABEL)
+    if not label or "image" in row.cells or "labelstr" in label.lower():
+        return None
+    return releases.implied_scheme("/".join(label.split("/")[-2:]), label)
+
+
+def _read_rows(path: str) -> list[_Row]:
+    rows = [_with_paths(path, row) for row in _read_table(path)]
+    if not rows:
+        raise InputError(f"{path} lists no cases. Add one row for each case below the header.")
+    ids = [_case_id(row) for row in rows]
+    repeats = Counter(ids)
+    for at, (row, (folders, case)) in enumerate(zip(rows, ids, strict=True)):
+        if repeats[folders, case] > 1:
+            rows[at] = replace(row, fault=f"'{case}' is listed more than once. Give each row its own 'case' name.")
+            ids[at] = ((*folders, f"line{row.line}"), case)
+    named = [replace(row, name=name) for row, name in zip(rows, names.unique_names(ids), strict=True)]
+    return sorted(named, key=lambda row: row.name)
+
+
+def _is_remark(record: list[str]) -> bool:
+    """An empty row, a comment, or a sentence below the table."""
+    return not any(record[1:]) and (not any(record) or record[0].startswith("#") or record[0].count(" ") > 1)
+
+
+def _parse_row(line: int, columns: list[str | None], record: list[str]) -> _Row:
+    cells = {
+        column: cell
+        for column, cell in zip(columns, record, strict=False)
+        if column and cell and (column == "case" or cell.lower() not in _NOTHING)
+    }
+    if any(record[len(columns) :]):
+        return _Row(
+            line, cells, "the row has more cells than the header. Put quotes around cells that hold a separator."
+        )
+    return _Row(line, cells)
+
+
+def _with_paths(manifest: str, row: _Row) -> _Row:
+    cells = row.cells
+    try:
+        if "scheme" in cells:
+            check_scheme(cells["scheme"].lower())
+        files = {column: _resolve(manifest, cells[column]) for column in _FILE_COLUMNS if column in cells}
+    except InputError as error:
+        return replace(row, fault=row.fault or str(error))
+    return replace(row, cells=cells | files)
+
+
+def _first_file(row: _Row) -> str:
+    return next((row.cells[column] for column in _FILE_COLUMNS if column in row.cells), f"line{row.line}")
+
+
+def _case_id(row: _Row) -> tuple[tuple[str, ...], str]:
+    """The case column; or else the id in the first file's name, or its folder."""
+    cells = row.cells
+    if "case" in cells:
+        return (), cells["case"]
+    path = _first_file(row)
+    folders = tuple(path.split("/")[-3:-1])
+    stem = names.image_stem(storage.name(path)) or storage.name(path)
+    return folders, names.parse_stem(stem).case or storage.name(storage.parent(path))
+
+
+def _read_table(path: str) -> list[_Row]:
+    """The rows below the header, with their cells as written. Only the rows of cases are kept in memory."""
+    lines = _read_lines(path)
+    rows: list[_Row] = []
+    try:
+        header_line, delimiter, columns = _read_header(path, lines)
+        for line, record in _records(path, lines, delimiter, header_line):
+            # An unclosed quote would swallow the rows below it without a word.
+            if any("\n" in cell and _IMAGE_NAME.search(cell) for cell in record):
+                raise InputError(f"{path} has a quote that is not closed, above line {line}. Close it.")
+            if _is_remark(record) or _repeats_header(record, columns):
+                continue
+            if len(rows) == MAX_CASES:
+                raise InputError(f"{path} lists more than {MAX_CASES:,} cases, the limit for a manifest. Split it.")
+            rows.append(_parse_row(line, columns, record))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    except csv.Error as error:
+        raise InputError(f"{path} cannot be read as CSV ({error}). Save it as 'CSV UTF-8'.") from None
+    return rows
+
+
+def _records(path: str, lines: Iterator[str], delimiter: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not empty, each with the number of its last line."""
+    characters = 0
+
+    def limited() -> Iterator[str]:
+        nonlocal characters
+        for number, line in enumerate(lines, start=header_line + 1):
+            characters += len(line)
+            if characters > MAX_LINE_CHARACTERS:  # quotes let one record run over many lines
+                raise InputError(f"{path} has a quote that is not closed, above line {number}. Close it.")
+            yield line
+
+    reader = csv.reader(limited(), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        characters = 0
+        if any(cells):
+            yield header_line + reader.line_num, [cell.strip() for cell in cells]
+
+
+def _read_lines(path: str) -> Iterator[str]:
+    try:
+        content = storage.read_bytes(path, MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, the limit for a manifest. Split it.")
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise InputError(f"{path} has more than {MAX_LINES:,} lines, the limit for a manifest. Remove the empty ones.")
+    for number, line in enumerate(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", newline=""), start=1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{path}, line {number}: a line may have {MAX_LINE_CHARACTERS:,} characters at most. "
+                "Remove the columns that omtseg does not need."
+            )
+        yield line
+
+
+def _read_header(path: str, lines: Iterator[str]) -> tuple[int, str, list[str | None]]:
+    """The number, the delimiter and the columns of the first line that names file columns."""
+    for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), start=1):
+        for delimiter in ",;\t|":
+            columns = [*map(_column, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))]
+            known = [column for column in columns if column]
+            if len(known) < 2 or not set(known) & set(_FILE_COLUMNS):
+                continue
+            if twice := [column for column, count in Counter(known).items() if count > 1]:
+                raise InputError(f"{path}, line {number}: two columns give the {twice[0]}. Rename or remove one.")
+            return number, delimiter, columns
+    raise InputError(
+        f"{path} has no header that names a manifest's columns. "
+        "Start it with: case,flair,t1,t1ce,t2,label (and optionally patient,split)."
+    )
+
+
+def _repeats_header(record: list[str], columns: list[str | None]) -> bool:
+    return len(record) == len(columns) and all(
+        _column(cell) == column for cell, column in zip(record, columns, strict=True) if column
+    )
+
+
+@lru_cache(maxsize=256)
+def _column(heading: str) -> str | None:
+    """What a heading stands for, or None for a column of the user's own."""
+    words = re.sub(r"[\s_-]+", " ", heading.lower()).strip("# ")
+    words = re.sub(r" ?(file ?name|file|path)$", "", words)
+    role = names.role_of(words)
+    if role == names.MASK:
+        return names.LABEL
+    if role in _FILE_COLUMNS:
+        return role
+    return next((column for column, pattern in _COLUMNS.items() if re.fullmatch(pattern, words)), None)
+
+
+def _resolve(manifest: str, cell: str) -> str:
+    """Relative paths start at the manifest's folder, and may use Windows' separator."""
+    if "\0" in cell or re.match(r"[A-Za-z]:[\\/](?!/)", cell):
+        raise InputError(f"{cell!r} is not a path on this system. Write it relative to the manifest's folder.")
+    cell = cell.replace("\\", "/")
+    if "://" in cell or cell.startswith(("/", "~/")):
+        return storage.absolute(cell)
+    folder = storage.parent(manifest)
+    if storage.is_remote(folder):
+        return "s3://" + posixpath.normpath(f"{folder.removeprefix('s3://')}/{cell}")
+    return storage.absolute(storage.join(folder, cell))

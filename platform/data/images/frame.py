@@ -1,0 +1,259 @@
+"""Where voxels are: a file's grid seen in RAS order, and the way from a cropped array back to that file's grid."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from nibabel import orientations
+from nibabel.nifti1 import Nifti1Header
+from nibabel.spatialimages import HeaderDataError
+from numpy.typing import NDArray
+
+from omtseg.data.images import nifti
+from omtseg.data.images.resolution import Steps, interpolated, refined_labels
+from omtseg.data.labels import count_regions
+from omtseg.errors import InputError
+
+Box = tuple[slice, ...]
+
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns; any other means mm
+_VOXEL_RANGE_MM = (0.05, 20.0)
+_TOLERANCE_MM = 0.2
+_STRIP_VOXELS = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A file's voxel grid, with its axes permuted and flipped to run nearest to right, anterior and superior.
+
+    `shape` and `affine` (voxel to world, in mm) describe that RAS array.
+    """
+
+    path: str
+    header: Nifti1Header
+    orientation: NDArray[np.float64]
+    shape: tuple[int, ...]
+    affine: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, file: nifti.Nifti) -> "Grid":
+        if not file.header["sform_code"] and not file.header["pixdim"][1:4].all():
+            raise nifti.no_voxel_size(file.path)
+        try:
+            with np.errstate(all="ignore"):
+                affine = np.array(file.header.get_best_affine(), np.float64)
+        except (HeaderDataError, ValueError):
+            affine = np.full((4, 4), np.nan)
+        affine[:3] *= _MM_PER_UNIT.get(int(file.header["xyzt_units"]) % 8, 1.0)
+        sizes_mm = np.linalg.norm(affine[:3, :3], axis=0)
+        if not nifti.spans_space(affine):
+            raise InputError(f"{file.path} has no usable qform or sform. Convert the scan again from its source.")
+        if sizes_mm.min() < _VOXEL_RANGE_MM[0] or sizes_mm.max() > _VOXEL_RANGE_MM[1]:
+            raise InputError(
+                f"{file.path} has voxels of {_times(sizes_mm)} mm, which no brain scan has. "
+                "Correct the voxel size or its unit in the header."
+            )
+        orientation = orientations.io_orientation(affine)
+        stored_shape = file.stored.shape[:3]
+        shape = tuple(stored_shape[axis] for axis in np.argsort(orientation[:, 0]))
+        return cls(
+            file.path, file.header, orientation, shape, affine @ orientations.inv_ornt_aff(orientation, stored_shape)
+        )
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        # Rounded, so that a header's float32 noise does not make 1 mm differ from 1 mm.
+        right, anterior, superior = np.linalg.norm(self.affine[:3, :3], axis=0).round(5).tolist()
+        return right, anterior, superior
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[int(axis)] for axis in self.orientation[:, 0])
+
+    @property
+    def origin_mm(self) -> NDArray[np.float64]:
+        """The place of the file's first voxel."""
+        ras_to_stored = orientations.inv_ornt_aff(self.orientation, self.stored_shape)
+        return (self.affine @ np.linalg.inv(ras_to_stored))[:3, 3]
+
+    @property
+    def is_located(self) -> bool:
+        """False for a bare array: one saved with no affine, or with the identity of nibabel (RAS) or of ITK (LPS)."""
+        if not (self.header["qform_code"] or self.header["sform_code"]):
+            return False
+        stored = self.header.get_best_affine()
+        return not any(np.allclose(stored, np.diag([sign, sign, 1, 1])) for sign in (1, -1))
+
+    def window(self, start: Any, shape: tuple[int, ...]) -> "Grid":
+        """Another extent on the same lattice, from the RAS index `start`. It describes no file."""
+        affine = self.affine.copy()
+        affine[:, 3] = affine @ [*start, 1]
+        return replace(self, shape=shape, affine=affine)
+
+    def from_ras(self, ras: NDArray[Any]) -> NDArray[Any]:
+        """The inverse of `to_ras`."""
+        back = orientations.ornt_transform(orientations.io_orientation(np.eye(4)), self.orientation)
+        return orientations.apply_orientation(ras, back)  # type: ignore[no-any-return]
+
+    def to_ras(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """A view of an array in the file's axes. Axes after the third are kept."""
+        return orientations.apply_orientation(stored, self.orientation)  # type: ignore[no-any-return]
+
+    def offset_mm(self, other: "Grid") -> float:
+        """How far apart the two grids put one voxel, at worst. Infinite when their shapes differ."""
+        if self.shape != other.shape:
+            return float("inf")
+        return farthest_apart_mm(self.shape, self.affine, other.affine)
+
+    def matches(self, other: "Grid") -> bool:
+        return self.offset_mm(other) <= _TOLERANCE_MM
+
+    def __str__(self) -> str:
+        origin = ", ".join(f"{value + 0.0:g}" for value in self.affine[:3, 3].round(1))
+        return f"{_times(self.shape)} voxels of {_times(self.spacing_mm)} mm from ({origin})"
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The place of a cropped RAS array: `box` within `grid`, counted in blocks of `steps` of the grid's voxels.
+
+    The steps are 1 unless the scan is finer than the model needs.
+    """
+
+    grid: Grid
+    box: Box
+    steps: Steps = (1, 1, 1)
+
+    @classmethod
+    def whole(cls, grid: Grid, steps: Steps) -> "Frame":
+        return cls(grid, (), steps).around(tuple(slice(0, size) for size in grid.shape))
+
+    def around(self, grid_box: Box) -> "Frame":
+        """The frame of the blocks that hold a box of the grid's voxels."""
+        spans = zip(grid_box, self.steps, strict=True)
+        return replace(self, box=tuple(slice(span.start // step, -(-span.stop // step)) for span, step in spans))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.box)
+
+    @property
+    def grid_box(self) -> Box:
+        """The box in the grid's own voxels."""
+        spans = zip(self.box, self.steps, self.grid.shape, strict=True)
+        return tuple(slice(span.start * step, min(span.stop * step, size)) for span, step, size in spans)
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        right, anterior, superior = np.multiply(self.grid.spacing_mm, self.steps).round(5).tolist()
+        return right, anterior, superior
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The cropped array's voxel-to-world matrix, in mm."""
+        to_grid = np.diag([*self.steps, 1.0])
+        to_grid[:3, 3] = [span.start * step + (step - 1) / 2 for span, step in zip(self.box, self.steps, strict=True)]
+        return self.grid.affine @ to_grid
+
+    def region_ml(self, depth: NDArray[np.uint8]) -> tuple[float, float, float]:
+        """The volumes of WT, TC and ET in the mask that `encode` writes."""
+        voxel_ml = math.prod(self.grid.spacing_mm) / 1000
+        whole, core, enhancing = count_regions(self._on_grid(depth)[1])
+        return whole * voxel_ml, core * voxel_ml, enhancing * voxel_ml
+
+    def encode(self, cropped: NDArray[Any], note: dict[str, Any] | None = None) -> bytes:
+        """A .nii.gz on the input's own grid, with its geometry, and zero outside the box.
+
+        `cropped` is a mask (I, J, K), written as uint8, or floats (I, J, K) or (C, I, J, K), written as float32 with
+        the channels last. A mask's `note` is stored as JSON in a comment extension, beside a digest of the voxels.
+        """
+        if cropped.shape[-3:] != self.shape:
+            raise ValueError(f"An array of {cropped.shape} does not fill a frame of {self.shape}.")
+        shape = self.grid.stored_shape + cropped.shape[:-3]
+        is_mask = cropped.dtype.kind != "f"
+        if not is_mask and max(self.steps) > 1:
+            planes = (plane for volume in cropped.reshape(-1, *self.shape) for plane in self._planes(volume))
+            return nifti.encode_planes(planes, shape, self.grid.header)
+        box, values = self._on_grid(cropped) if is_mask else (self.box, cropped)
+        stored = np.zeros(shape, np.uint8 if is_mask else np.float32, order="F")
+        window = self.grid.to_ras(stored)[box]
+        if values.ndim == 3:
+            copy_volume(values, window)
+        else:
+            for channel, volume in enumerate(values):
+                copy_volume(volume, window[..., channel])
+        return nifti.encode(stored, self.grid.header, note)
+
+    def _on_grid(self, mask: NDArray[Any]) -> tuple[Box, NDArray[np.uint8]]:
+        """A box of the grid that holds all that is labelled, and the mask in it."""
+        if max(self.steps) == 1:
+            return self.box, mask
+        occupied = occupied_box(mask, 0) or (slice(0, 1),) * 3
+        near = tuple(
+            slice(max(span.start - 1, 0), min(span.stop + 1, size))
+            for span, size in zip(occupied, self.shape, strict=True)
+        )
+        blocks = (slice(at.start + span.start, at.start + span.stop) for at, span in zip(self.box, near, strict=True))
+        box = replace(self, box=tuple(blocks)).grid_box
+        voxels = refined_labels(mask[near].astype(np.uint8), self.steps)
+        return box, voxels[*(slice(span.stop - span.start) for span in box)]
+
+    def _planes(self, volume: NDArray[Any]) -> Iterator[NDArray[np.float32]]:
+        """The file's planes in turn, interpolated from the blocks. Whole, they could take gigabytes."""
+        blocks = np.zeros(Frame.whole(self.grid, self.steps).shape, np.float32)
+        blocks[self.box] = volume
+        axes, directions = self.grid.orientation.astype(int).T
+        blocks = np.asfortranarray(blocks.transpose(axes)).T
+        rows, columns, slices = (
+            ((np.arange(self.grid.shape[axis]) + 0.5) / self.steps[axis] - 0.5)[::direction]
+            for axis, direction in zip(axes, directions, strict=True)
+        )
+        for position in slices:
+            plane = interpolated(blocks, position[None], axis=0)[0]
+            yield interpolated(interpolated(plane, rows, axis=1), columns, axis=0).T
+
+
+def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:
+    """`target[...] = source` for 3D arrays, in strips so that a change of memory order stays in the cache."""
+    read, written = (int(np.argmin(np.abs(array.strides))) for array in (source, target))
+    if read == written:
+        target[...] = source
+        return
+    source, target = (array.transpose(3 - read - written, read, written) for array in (source, target))
+    for start in range(0, source.shape[2], _STRIP_VOXELS):
+        strip = np.s_[..., start : start + _STRIP_VOXELS]
+        for source_plane, target_plane in zip(source[strip], target[strip], strict=True):
+            target_plane[...] = source_plane
+
+
+def occupied_box(volume: NDArray[Any], background: Any) -> Box | None:
+    """The smallest box around the voxels that differ from `background`, as NaNs do. None if there are none."""
+    # In memory order and forwards, NumPy reduces with vector instructions.
+    axes = np.argsort(np.abs(volume.strides))[::-1]
+    forwards = tuple(slice(None, None, 1 if stride >= 0 else -1) for stride in volume.strides)
+    planes = volume[forwards].transpose(axes)
+    if background == 0 and planes.itemsize <= 8:
+        shadow = np.bitwise_or.reduce(planes.view(f"u{planes.itemsize}")).view(planes.dtype) != 0
+    else:
+        shadow = (planes != background).any(axis=0)
+    if not shadow.any():
+        return None
+    filled = np.zeros(len(planes), bool)
+    for inwards in (range(len(planes)), reversed(range(len(planes)))):
+        filled[next(index for index in inwards if (planes[index] != background).any())] = True
+    extents = dict(zip(axes.tolist(), (filled, shadow.any(axis=1), shadow.any(axis=0)), strict=True))
+    indices = [np.flatnonzero(extents[axis][forwards[axis]]) for axis in range(3)]
+    return tuple(slice(int(found[0]), int(found[-1]) + 1) for found in indices)
+
+
+def _times(values: Any) -> str:
+    return "×".join(f"{value:.4g}" for value in values)
+
+
+def farthest_apart_mm(shape: tuple[int, ...], affine: NDArray[Any], other: NDArray[Any]) -> float:
+    """The largest distance between one voxel's places under two affines, which is at a corner."""
+    corners = np.array([(*corner, 1) for corner in itertools.product(*((0, size - 1) for size in shape))])
+    return float(np.linalg.norm(corners @ (affine - other).T, axis=1).max())

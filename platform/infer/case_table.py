@@ -1,0 +1,185 @@
+"""cases.csv: a row for each case in a folder of masks, kept by every `predict` that writes there.
+
+Users may add columns. `.omtseg/sources.json` says where each row's case came from, which tells a case that has left
+its data set from one that belongs to another.
+"""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import compress
+from typing import Any
+
+from omtseg import storage
+from omtseg.config.layers import key_of
+from omtseg.data.find.files import CaseFiles
+from omtseg.data.mask_notes import peek_note
+from omtseg.errors import InputError
+from omtseg.storage.outputs import RECORDS, OutputFolder, locked
+from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table, write_csv
+
+Row = dict[str, Any]
+
+COLUMNS = (
+    *("case", "status", "message", "review", "review_reason", "doubt", "wt_ml", "tc_ml", "et_ml", "agreement"),
+    *("et_removed_ml", "folds", "mass_error", "enlarged_ratio", "labels", "trained_on", "model", "seconds"),
+)
+REMOVED_TABLE = "removed_cases.csv"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a row's case came from. A row from before sources were kept has no `data`."""
+
+    data: str | None = None  # the DATA argument
+    scan: str | None = None  # the path of its first scan
+    input: str | None = None  # its content key
+    mask_digest: str | None = None  # of the file that the row describes
+    # The row and the source of another data set's case of this name, whose mask made this one fail.
+    displaced: tuple[Row, dict[str, Any]] | None = None
+
+
+def mask_path(out: str, case: str) -> str:
+    return storage.join(out, f"{case}.nii.gz")
+
+
+def read_rows(out: str) -> list[Row]:
+    """The rows of OUT/cases.csv, if there is one. A table that `predict` did not write is refused."""
+    path = storage.join(out, CASE_TABLE)
+    remedy = (
+        "Move it away, and the rows of the cases that you predict come back from their masks; or choose another OUT."
+    )
+    try:
+        content = storage.read_bytes(path)
+    except FileNotFoundError:
+        return []
+    if not is_case_table(content):
+        raise InputError(f"{path} does not have the columns that `omtseg predict` writes, each once. {remedy}")
+    try:
+        return decode_csv(content, path)
+    except InputError as error:
+        raise InputError(f"{error} {remedy}") from None
+
+
+class CaseTable:
+    """One command's changes to the table. Each `save` merges them into what other commands have saved meanwhile."""
+
+    def __init__(self, out: str) -> None:
+        self.out = out
+        self.rows_at_start = {row["case"]: row for row in read_rows(out)}
+        self._unsaved: dict[str, tuple[Row, Source]] = {}
+        self._sources_path = storage.join(out, RECORDS, "sources.json")
+
+    def add(self, row: Row, source: Source) -> None:
+        self._unsaved[row["case"]] = row, source
+
+    def save(self, departed: Mapping[str, bool] | None = None) -> None:
+        """Write the added rows, and take out those of `departed`, which says for each whether its mask remains."""
+        path = storage.join(self.out, CASE_TABLE)
+        with locked(path):
+            saved, sources = read_rows(self.out), self._sources()
+            columns = list(dict.fromkeys([*COLUMNS, *(saved[0] if saved else ())]))
+            rows = {row["case"]: row for row in saved}
+            removed = [row for row in saved if rows[row["case"]] is not row]  # a user's second row for one case
+            for case, (row, source) in self._unsaved.items():
+                self._merge(rows, sources, case, row, source)
+            for case, has_mask in (departed or {}).items():
+                if case not in rows or rows[case] != self.rows_at_start.get(case):
+                    continue
+                row, source = rows.pop(case), sources.pop(case, Source())
+                if source.displaced and has_mask:
+                    rows[case], sources[case] = row | source.displaced[0], Source(**source.displaced[1])
+                elif has_mask or any(cell for column, cell in row.items() if column not in COLUMNS):
+                    removed.append(row)
+            if removed:
+                outputs = OutputFolder(self.out)
+                earlier = decode_csv(outputs.read(REMOVED_TABLE) or b"", REMOVED_TABLE)
+                outputs.write_csv(REMOVED_TABLE, earlier + removed)
+            write_csv(path, [rows[case] for case in sorted(rows)], columns)
+            kept = {case: vars(source) for case, source in sources.items() if case in rows}
+            storage.write_bytes(self._sources_path, json.dumps(kept).encode())
+        self._unsaved.clear()
+
+    def departed(self, data: str, current: Mapping[str, Source], like: CaseFiles | None) -> dict[str, bool]:
+        """The cases whose rows no longer belong, given the `current` cases of `data`, and whether each has a mask.
+
+        `like` is any one of the current cases.
+        """
+        others = {case: row for case, row in self.rows_at_start.items() if case not in current}
+        if not others:
+            return {}
+        sources, with_mask = self._sources(), self._with_mask(others)
+        scans = {source.scan for source in current.values()} - {None}
+        inputs = {source.input for source in current.values()} - {None}
+
+        def has_departed(case: str) -> bool:
+            source = sources.get(case, Source())
+            if case not in with_mask and (others[case]["status"] != "failed" or source.data is None):
+                return True
+            if source.data is None:
+                return self._left_before_sources(case, data, inputs, like)
+            if source.data == data or source.scan in scans:
+                return True
+            place = source.scan or source.data
+            # Only these are asked for, since another data set may be out of reach for now.
+            suspect = place.startswith(f"{data.rstrip('/')}/") or source.input in inputs
+            with suppress(storage.StorageError):
+                return suspect and not storage.exists(place)
+            return False
+
+        with ThreadPoolExecutor(16) as threads:  # On S3 the time is all latency.
+            gone = list(threads.map(has_departed, others))
+        return {case: case in with_mask for case in compress(others, gone)}
+
+    def _merge(self, rows: dict[str, Row], sources: dict[str, Source], case: str, row: Row, source: Source) -> None:
+        before, earlier = rows.get(case, {}), sources.get(case, Source())
+        stood = bool(before) and before["status"] != "failed"
+        if row["status"] == "failed":
+            if earlier.scan != source.scan:
+                ours = {column: before.get(column) for column in COLUMNS}
+                source = replace(source, displaced=(ours, asdict(earlier)) if stood else earlier.displaced)
+            else:
+                source = replace(source, displaced=earlier.displaced)
+        elif stood and earlier.mask_digest == source.mask_digest:
+            sources[case] = source
+            return  # the row already describes this mask, and may hold a user's changes
+        elif before != self.rows_at_start.get(case, {}) and not self._is_current(case, source):
+            return  # another command has since replaced the mask, and saved its row
+        rows[case] = before | {column: row.get(column) for column in COLUMNS}
+        sources[case] = source
+
+    def _is_current(self, case: str, source: Source) -> bool:
+        with suppress(FileNotFoundError):
+            return storage.digest(mask_path(self.out, case)) == source.mask_digest
+        return False
+
+    def _sources(self) -> dict[str, Source]:
+        """Without the file, or with a damaged one, rows only count as older than it."""
+        try:
+            content = storage.read_bytes(self._sources_path)
+        except FileNotFoundError:
+            return {}
+        try:
+            return {case: Source(**source) for case, source in json.loads(content).items()}
+        except (ValueError, TypeError, AttributeError):
+            return {}
+
+    def _with_mask(self, cases: Collection[str]) -> set[str]:
+        # One listing is far quicker than a request for each case.
+        exists = storage.list_files(self.out).__contains__ if storage.is_remote(self.out) else os.path.exists
+        return {case for case in cases if exists(mask_path(self.out, case))}
+
+    def _left_before_sources(
+        self, case: str, data: str, inputs: Collection[str | None], like: CaseFiles | None
+    ) -> bool:
+        """Whether a row with no source is of a case that was renamed, or that lay in `data` as the case `like` does."""
+        note = peek_note(mask_path(self.out, case))
+        if note.get("input") in inputs:
+            return True
+        if like is None:
+            return False
+        paths = [data + path.removeprefix(data).replace(f"/{like.name}", f"/{case}") for path in like.scan_paths]
+        return note.get("source") == key_of(paths)

@@ -1,0 +1,112 @@
+"""What `predict` does about a file that already has the name of a case's mask."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from omtseg import storage
+from omtseg.config.layers import key_of
+from omtseg.data import images
+from omtseg.data.content import content_key, etag_key
+from omtseg.data.find.files import CaseFiles
+from omtseg.data.images import nifti
+from omtseg.data.labels import count_regions
+from omtseg.data.mask_notes import MaskNote, MaskRecord, find_note, keep_record, read_record
+from omtseg.data.masks import mask_of
+from omtseg.errors import InputError
+
+Row = dict[str, Any]
+
+NOT_OURS = "was not written by `omtseg predict`"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which scans a mask was made from. The paths are hashed, so a mask that is passed on reveals none."""
+
+    input: str  # their content key
+    source: str  # the key of their paths
+    etag: str | None  # on S3, a key that shows them unchanged without a download
+
+    @classmethod
+    def of(cls, files: CaseFiles, earlier: "EarlierMask | None") -> "Origin":
+        etag = etag_key(files, with_label=False)
+        last_seen = earlier.last_seen if earlier else {}
+        unchanged = last_seen.get("input") if etag and etag == last_seen.get("etag") else None
+        return cls(unchanged or content_key(files, with_label=False), key_of(files.scan_paths), etag)
+
+
+@dataclass(frozen=True)
+class EarlierMask:
+    """`file` is None if it cannot be read as an image, and `noted` is None if it is not one of ours."""
+
+    path: str
+    case: str
+    digest: str | None
+    file: nifti.Nifti | None = None
+    noted: MaskNote | None = None
+    record: MaskRecord | None = None
+
+    @classmethod
+    def read(cls, path: str, case: str, row: Mapping[str, Any] | None = None) -> "EarlierMask | None":
+        try:
+            digest = storage.digest(path)  # first, so that any later change shows
+        except FileNotFoundError:
+            return None
+        try:
+            file = images.read(path)
+            noted = find_note(file, case, row)
+        except storage.StorageError:
+            raise
+        except InputError:
+            return cls(path, case, digest)
+        record = read_record(storage.parent(path), case)
+        return cls(path, case, digest, file, noted, record if record and noted and record.note == noted.note else None)
+
+    @property
+    def last_seen(self) -> Mapping[str, str | None]:
+        return self.record.origin if self.record else {}
+
+    def is_of(self, origin: Origin) -> bool:
+        """Whether it was made from these scans. On S3, the first release noted their ETag key as the input."""
+        if self.noted is None or "input" not in self.noted.note:
+            return False
+        known = {self.noted.note["input"], self.last_seen.get("input")} - {None}
+        return origin.input in known or origin.etag in known
+
+    def conflict(self, origin: Origin, model: str) -> str | None:
+        """Why only --overwrite may replace it, as the end of a sentence. None if it is simply outdated or current."""
+        if self.noted is None or "input" not in self.noted.note:
+            return f"{NOT_OURS}, or has been edited"
+        note = self.noted.note
+        if not self.is_of(origin) and origin.source not in (note.get("source"), self.last_seen.get("source")):
+            return "belongs to another case of the same name"
+        if not self.noted.intact:
+            return "has been edited" if self.is_of(origin) else "has been edited, and its scans have changed since"
+        if note.get("model") != model:
+            return "was made by another model, or with other settings"
+        return None
+
+    def keep_record(self, origin: Origin) -> None:
+        """Record an intact mask and where its scans now are, unless that is done."""
+        assert self.file is not None and self.noted is not None
+        if self.last_seen != asdict(origin):
+            keep_record(self.case, self.file, self.noted.note, asdict(origin))
+
+    def corrected_row(self) -> Row:
+        """The row of a mask that a user has edited: its own volumes, and none of the model's figures."""
+        assert self.file is not None and self.noted is not None
+        row: Row = {"case": self.case, "status": "corrected", "review": False, "review_reason": ""}
+        row |= {"trained_on": self.noted.row.get("trained_on"), "model": self.noted.note.get("model")}
+        try:
+            mask = mask_of(self.file, self.noted)
+        except InputError as error:
+            reason = str(error).replace("--labels", "--prediction-labels in `omtseg evaluate`")
+            message = f"The mask has been edited, so it was left alone. It has no volumes: {reason}"
+            return row | {"message": message, "review": True, "review_reason": "the edited labels cannot be read"}
+        voxel_ml = math.prod(mask.spacing_mm) / 1000
+        for column, voxels in zip(("wt_ml", "tc_ml", "et_ml"), count_regions(mask.depth), strict=True):
+            row[column] = round(voxels * voxel_ml, 3)
+        message = "The mask has been edited, so it was left alone. The volumes are those of the edited mask."
+        return row | {"labels": mask.scheme, "message": message}

@@ -1,0 +1,117 @@
+"""Read every case with every check, before any compute is spent on it."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from omtseg import storage
+from omtseg.cluster.fanout import LOST, explain, fan_out
+from omtseg.data.content import content_key, etag_key
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.files import MODALITIES, CaseFiles, Found
+from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
+from omtseg.errors import InputError
+
+DIGEST_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user says about the files: `--labels`, `--channels` and `--trust-names`."""
+
+    labels: str | None = None
+    channels: tuple[str, ...] | None = None
+    trust: bool = False
+
+    def find(self, data: str, modalities: Sequence[str]) -> Found:
+        options: dict[str, Any] = {"labels": self.labels, "channels": self.channels, "trust": self.trust}
+        return find_cases(storage.absolute(data), modalities=modalities, **options)
+
+
+@dataclass(frozen=True)
+class Entry:
+    files: CaseFiles
+    key: str  # changes with the content of the case's files, and with how they are read
+    version: str  # changes whenever `key` does, and needs no download
+    summary: CaseSummary
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    key: str
+    summary: CaseSummary
+
+
+class Cache(Protocol):
+    """Earlier results, by the version of their files."""
+
+    def get(self, version: str) -> Surveyed | None: ...
+
+    def add(self, version: str, surveyed: Surveyed) -> None: ...
+
+
+@dataclass(frozen=True)
+class Checked:
+    entries: list[Entry]
+    problems: list[dict[str, str]]  # each with `case` and `message`
+    duplicates: list[list[str]]
+    notes: list[str]  # about files that were passed over, or chosen among several
+
+
+def version_of(files: CaseFiles) -> str:
+    return etag_key(files, with_label=True) or content_key(files, with_label=True)
+
+
+def check(
+    data: str, reading: Reading = Reading(), modalities: Sequence[str] = MODALITIES, *, cache: Cache | None = None
+) -> Checked:
+    """List the cases in `data` and every problem. With a `cache`, cases get keys, and none is read twice."""
+    found = reading.find(data, modalities)
+    versions = dict.fromkeys((files.name for files in found.cases), "")
+    results: dict[str, Surveyed] = {}
+    if cache is not None:
+        with ThreadPoolExecutor(DIGEST_THREADS) as threads:
+            versions = dict(zip(versions, threads.map(_version_if_readable, found.cases), strict=True))
+        for files in found.cases:
+            if (known := cache.get(versions[files.name])) and not (files.label_problem or files.twins):
+                results[files.name] = Surveyed(known.key, known.summary.model_copy(update={"name": files.name}))
+    new = [(files, versions[files.name]) for files in found.cases if files.name not in results]
+    survey = partial(_survey, modalities=modalities)
+    for result in fan_out(survey, new, "Checking", seconds_each=0.15, lost=lambda case: _unread(case[0], LOST)):
+        results[result.summary.name] = result
+        if cache is not None and result.key and not result.summary.problems:
+            cache.add(versions[result.summary.name], result)
+
+    entries = [
+        Entry(files, key=results[files.name].key, version=versions[files.name], summary=results[files.name].summary)
+        for files in found.cases
+    ]
+    problems = [{"case": problem.case, "message": problem.message} for problem in found.problems]
+    problems += [{"case": entry.files.name, "message": text} for entry in entries for text in entry.summary.problems]
+    return Checked(entries, problems, find_duplicates(entry.summary for entry in entries), found.notes)
+
+
+def _version_if_readable(files: CaseFiles) -> str:
+    try:
+        return version_of(files)
+    except storage.OutageError:
+        raise
+    except InputError:
+        return ""  # the survey will name the file
+
+
+def _survey(case: tuple[CaseFiles, str], modalities: Sequence[str]) -> Surveyed:
+    files, version = case
+    try:
+        summary = survey_case(files, modalities)
+        remote = any(map(storage.is_remote, [*files.scan_paths, files.label or ""]))
+        return Surveyed(content_key(files, with_label=True) if version and remote else version, summary)
+    except Exception as error:  # one bad case never stops a batch
+        return _unread(files, explain(error))
+
+
+def _unread(files: CaseFiles, message: str) -> Surveyed:
+    summary = CaseSummary(name=files.name, labelled=files.label is not None, problems=[f"{files.name}: {message}"])
+    return Surveyed("", summary)

@@ -1,0 +1,43 @@
+"""What a run takes from the model that it fine-tunes."""
+
+from omtseg import storage
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.errors import InputError
+from omtseg.models.saved import Description, read_description
+from omtseg.runs.folder import PLACEMENT_KEYS, Choices, Run
+
+FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
+# What a fine-tuned model takes from its start. The first group cannot change, because the weights depend on it.
+FIXED_BY_INIT = ("data.", "network.", "view.name", "view.phases", "view.spacing_mm", "net0.regions")
+INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas")
+
+
+def starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, Description]:
+    if init.rstrip("/") == run.path("model"):
+        raise InputError(f"{init} is this run's own model. Fine-tune it into a new RUN folder.")
+    model = read_description(init)
+    # If that run has trained again since, the model that we began with is among its earlier ones.
+    if (
+        earlier_id
+        and model.id != earlier_id
+        and storage.exists(kept := storage.join(storage.parent(init), "models", earlier_id))
+    ):
+        return kept, read_description(kept)
+    return init, model
+
+
+def fine_tuning_settings(run: Run, choices: Choices, model: Description) -> Settings:
+    """The model's settings with gentler rates. A preset may bring its schedule, but not its preprocessing."""
+    own = model.settings
+    inherited = {key: value for key, value in layers.flatten(own.model_dump()).items() if key.startswith(INHERITED)}
+    inherited["train.learning_rate"] = FINE_TUNING_RATE * own.train.learning_rate
+    inherited["net0.learning_rate"] = FINE_TUNING_RATE * own.net0.learning_rate
+    # The split and the workers belonged to the earlier study.
+    defaults = layers.flatten(Settings().model_dump())
+    anew = {key: value for key, value in defaults.items() if key.startswith(("split.", *PLACEMENT_KEYS))}
+    stored = run.settings() if run.record().get("training") else None
+    settings = choices.resolve(stored or layers.apply(own, inherited, anew), over_preset=inherited)
+    if fixed := [key for key in layers.differences(own, settings) if key.startswith(FIXED_BY_INIT)]:
+        raise InputError(f"Fine-tuning keeps the starting model's {', '.join(fixed)}. Leave that out of the settings.")
+    return settings

@@ -1,0 +1,167 @@
+"""The RUN folder: where things lie in it, and the settings that it began with."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from omtseg import storage
+from omtseg.cluster import connection
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.config.stored import stored_settings
+from omtseg.errors import InputError
+from omtseg.storage.outputs import OutputFolder
+
+FORMAT = 1
+# These choose where and on what a run computes, not what it computes.
+PLACEMENT_KEYS = ("train.workers", "train.cpus", "train.device")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
+
+    preset: str | None = None
+    config: str | None = None
+    overrides: Sequence[str] | Mapping[str, Any] = field(default_factory=tuple)
+
+    def resolve(self, base: Settings | None = None, over_preset: Mapping[str, Any] | None = None) -> Settings:
+        """A named preset with `over_preset`, or else `base`, or else this machine's; then the file and overrides."""
+        values, overrides = self._layers()
+        named_in_file = values.pop("preset", None)
+        if name := self.preset or named_in_file:
+            base = layers.apply(layers.preset(str(name)), over_preset or {})
+        elif base is None:
+            base = layers.preset(_default_preset())
+        return layers.apply(base, values, overrides)
+
+    def names(self, network: str) -> bool:
+        """Whether the user wrote this network's name. That is consent to import it; a stored name is not."""
+        return any(layers.flatten(layer).get("network.name") == network for layer in self._layers())
+
+    def _layers(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        values: dict[str, Any] = {}
+        if self.config is not None:
+            try:
+                values = storage.read_yaml(storage.absolute(self.config))
+            except FileNotFoundError:
+                raise InputError(f"The config file {self.config} does not exist. Check the path.") from None
+        return values, self.overrides if isinstance(self.overrides, Mapping) else layers.parse_overrides(self.overrides)
+
+
+def _default_preset() -> str:
+    if connection.on_cluster():
+        raise InputError("On a cluster, whose head may have no GPU, the preset must be named: add --preset gpu or cpu.")
+    from omtseg.models.devices import usable_gpus  # it imports PyTorch
+
+    return "gpu" if usable_gpus() else "cpu"
+
+
+class Run:
+    """Everything under `cache/` can be rebuilt. Results are named by what they were made from."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = storage.absolute(folder)
+        self.outputs = OutputFolder(self.folder)  # for the files that a user reads, and so may edit
+
+    def path(self, *names: str) -> str:
+        return storage.join(self.folder, *names)
+
+    def shards(self, key: str = "") -> str:
+        return self.path("cache", "shards", key)
+
+    def checkpoint(self, key: str) -> str:
+        return self.path("cache", "checkpoints", f"{key}.safetensors")
+
+    def network(self, key: str, *names: str) -> str:
+        return self.path("networks", key, *names)
+
+    def read(self, *names: str) -> Any:
+        """A JSON file's content, or None if it is absent."""
+        with suppress(FileNotFoundError):
+            return storage.read_json(self.path(*names), limited=False)
+        return None
+
+    def read_rebuildable(self, *names: str) -> Any:
+        """A JSON file's content, or None if it is absent or damaged."""
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads(storage.read_bytes(self.path(*names)))
+        return None
+
+    def record(self) -> dict[str, Any]:
+        """What the run began with: `settings`, `training` (whether that began), and the starting model `init`."""
+        record: dict[str, Any] = self.read("run.json") or {}
+        if record and not isinstance(record.get("format"), int):
+            raise InputError(f"{self.path('run.json')} was not written by omtseg. Choose another folder for the run.")
+        if record.get("format", FORMAT) > FORMAT:
+            raise InputError(
+                f"{self.folder} has run format {record['format']}, and this omtseg reads up to {FORMAT}. "
+                "Upgrade omtseg."
+            )
+        return record
+
+    def settings(self) -> Settings | None:
+        record = self.record()
+        return stored_settings(record["settings"]) if record else None
+
+    def is_unfinished(self) -> bool:
+        """Whether training began, and has not yet led to a model."""
+        record = self.record()
+        unfinished = record.get("unfinished")
+        if unfinished is None:  # the first release did not say
+            unfinished = not storage.exists(self.path("model", "model.json"))
+        return bool(record.get("training") and unfinished)
+
+    def changes(self, settings: Settings) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each setting that differs from those with which training began."""
+        before = self.settings() if self.record().get("training") else None
+        changed = layers.differences(before, settings) if before else {}
+        return {key: values for key, values in changed.items() if key not in PLACEMENT_KEYS}
+
+    def refuse(self, changes: Mapping[str, tuple[Any, Any]], keeper: str) -> None:
+        if listed := [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items()]:
+            raise InputError(
+                f"{keeper} keeps the settings that it began with, but {'; '.join(listed)}. "
+                "Leave those out to continue this run, or choose a new RUN folder."
+            )
+
+    def begin(self, settings: Settings) -> None:
+        """Store the settings. Once training has begun, refuse any that differ."""
+        self.refuse(self.changes(settings), self.folder)
+        self.check_split(settings)
+        self.remember(settings=settings.model_dump(mode="json"))
+
+    def check_split(self, settings: Settings) -> None:
+        """Patients never move, so a new share would be recorded and not obeyed."""
+        if (before := self.settings()) and before.split != settings.split and self.read("splits.json"):
+            raise InputError(
+                f"{self.folder} is already split, with {before.split}. Keep those settings, or choose a new RUN."
+            )
+
+    def remember(self, **options: Any) -> None:
+        """Store options that a later command need not repeat."""
+        record = self.record() or {"format": FORMAT, "case_keys": "content", "training": False}
+        storage.write_json(self.path("run.json"), record | options)
+
+
+def clean(folder: str) -> int:
+    """Remove a run's shards and other rebuildable files, and return the bytes freed.
+
+    The checkpoint of an unfinished network stays, because only training could make it again.
+    """
+    run = Run(folder)
+    if not run.record():
+        raise InputError(f"{run.folder} is not an omtseg run: it has no run.json. Nothing was removed.")
+    freed = 0
+    for path, size in storage.list_files(run.path("cache")).items():
+        parts = path.removeprefix(run.path("cache")).strip("/").split("/")
+        if parts[0] == "checkpoints":
+            ours = storage.exists(run.network(parts[-1].partition(".")[0], "stage.json"))
+        else:
+            ours = (parts[0] == "shards" and path.endswith(".parquet")) or parts[0] == "models"
+        if ours:
+            storage.remove(path)
+            freed += size
+    return freed

@@ -1,0 +1,64 @@
+"""What a run remembers about its cases, so that none is checked twice, and none is renamed."""
+
+import time
+from contextlib import suppress
+
+from pydantic import TypeAdapter, ValidationError
+
+from omtseg import storage
+from omtseg.config.layers import key_of
+from omtseg.runs.checking import Entry, Surveyed
+from omtseg.runs.folder import Run
+
+CHECKS_VERSION = 2  # raise it when a check changes, so that cases are checked again
+SAVE_SECONDS = 2.0
+_SAVING_SHARE = 0.05  # of the time, at most, as the file grows
+
+_BY_VERSION = TypeAdapter(dict[str, Surveyed])
+
+
+class SurveyCache:
+    """The sound cases, by their files' version. It is saved as it grows, and a damaged one is made again."""
+
+    def __init__(self, run: Run, *options: object) -> None:
+        self._path = run.path("cache", f"survey-{key_of(CHECKS_VERSION, *options)}.json")
+        self._cases: dict[str, Surveyed] = {}
+        with suppress(FileNotFoundError, ValidationError):
+            self._cases = _BY_VERSION.validate_json(storage.read_bytes(self._path))
+        self._unsaved = False
+        self._due = time.monotonic() + SAVE_SECONDS
+
+    def get(self, version: str) -> Surveyed | None:
+        return self._cases.get(version)
+
+    def add(self, version: str, surveyed: Surveyed) -> None:
+        self._cases[version] = surveyed
+        self._unsaved = True
+        if time.monotonic() > self._due:
+            self.save()
+
+    def save(self) -> None:
+        if self._unsaved:
+            started = time.monotonic()
+            storage.write_bytes(self._path, _BY_VERSION.dump_json(dict(sorted(self._cases.items()))))
+            self._unsaved = False
+            self._due = time.monotonic() + max(SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
+
+
+def etag_names(run: Run, entries: list[Entry]) -> dict[str, str]:
+    """The names that the first release gave to cases on S3, by their content. Its stages are named after them.
+
+    It hashed ETags. They are noted here while they still hold, so that the scans can be moved afterwards.
+    """
+    if run.record().get("case_keys") == "content":
+        return {}
+    names: dict[str, str] = run.read("etag_names.json") or {}
+    remote = [entry for entry in entries if entry.version != entry.key and entry.key not in names]
+    if remote:
+        data = run.record()["settings"]["data"]
+        surveys = (f"survey-{key_of(data['modalities'], trust)}.json" for trust in (False, True))
+        known = {key for name in surveys for key in run.read_rebuildable("cache", name) or ()}
+        if found := {entry.key: entry.version for entry in remote if entry.version in known or not known}:
+            names |= found
+            storage.write_json(run.path("etag_names.json"), names)
+    return names

@@ -1,0 +1,114 @@
+"""Turn one case into training and validation samples. The label rides along and never shapes a cube."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omtseg.data.case import Case
+from omtseg.data.scan import Scan
+from omtseg.data.views import Placement, View
+from omtseg.training.shards import Sample
+
+MISSED_SHARE = 0.08  # of varied samples pretend that Net0 found nothing
+SHIFT_MM = 4.0
+
+
+def rotation_by(vector_degrees: Sequence[float]) -> Tensor:
+    """The (3, 3) rotation about a vector, by its length."""
+    x, y, z = np.radians(vector_degrees)
+    return torch.linalg.matrix_exp(torch.tensor([[0, -z, y], [z, 0, -x], [-y, x, 0]]))  # type: ignore[no-any-return]
+
+
+def packed(image: Tensor) -> Tensor:
+    """(C, ...) as float16 with channels last in memory, so that stored and fresh inputs are the same numbers."""
+    return (
+        torch.empty((*image.shape[1:], len(image)), dtype=torch.float16, device=image.device)
+        .movedim(-1, 0)
+        .copy_(image)
+    )
+
+
+def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.random.Generator) -> Tensor:
+    """Net0's mask with errors like those it makes on new patients: too small or large, displaced, cut, or missed."""
+    tumour = probability > rng.uniform(0.1, 0.95)
+    if rng.random() < MISSED_SHARE:
+        return torch.zeros_like(tumour)
+    if rng.random() < 0.2 and tumour.any():
+        axis = int(rng.integers(3))
+        present = tumour.movedim(axis, 0).flatten(1).any(1).nonzero()[:, 0]
+        cut = int(present[rng.integers(len(present))])
+        tumour.movedim(axis, 0)[slice(cut) if rng.random() < 0.5 else slice(cut + 1, None)] = False
+    shifts = [round(rng.normal(0, SHIFT_MM / 2) / side) for side in spacing_mm]
+    # Padding one end and cropping the other shifts without wrapping round.
+    return torch.nn.functional.pad(tumour, [amount for shift in reversed(shifts) for amount in (shift, -shift)])
+
+
+def training_sample(
+    view: View, scan: Scan, depth: Tensor, located: Tensor | None, gamma: float, rng: np.random.Generator | None
+) -> Sample:
+    """One sample. `located` is Net0's probability in phase II. With `rng`, its mask and the pose are varied."""
+    tumour = None if located is None else located >= view.settings.net0.threshold
+    rotation = None
+    if rng is not None:
+        if located is not None:
+            tumour = varied_tumour(located, scan.spacing_mm, rng)
+        if limit := view.settings.view.rotation_degrees:
+            axis = rng.normal(size=3)
+            rotation = rotation_by(list(axis / np.linalg.norm(axis) * limit * rng.random() ** (1 / 3)))
+    placement = view.place(scan, tumour, gamma, rotation)
+    return {"image": _stored_image(placement, scan), "depth": placement.to_cube(depth)}
+
+
+def variants(view: View, gammas: Sequence[float], *, focused: bool) -> list[float]:
+    """The γ of each stored sample. Samples that could not differ are stored once."""
+    if focused or view.settings.view.rotation_degrees:
+        return list(gammas) * view.settings.view.copies
+    return list(gammas if view.uses_gamma else gammas[:1])
+
+
+def fresh_sample(view: View, cached: Sample, gammas: Sequence[float], rng: np.random.Generator) -> Sample:
+    """A new map of a cached case, with γ anywhere in the range of `gammas`."""
+    i, j, k = cached["spacing_mm"].tolist()
+    scan = Scan(cached["image"].movedim(-1, 0).float().contiguous(), cached["brain"], cached["guide"], (i, j, k))
+    return training_sample(
+        view, scan, cached["depth"], cached.get("located"), rng.uniform(min(gammas), max(gammas)), rng
+    )
+
+
+def training_samples(
+    view: View, scan: Scan, case: Case, located: Tensor | None, gammas: Sequence[float], seed: int
+) -> Iterator[tuple[float, Sample]]:
+    """`view.copies` samples for each γ. The first is as prediction would see it, and the others are varied.
+
+    With `train.fresh_views` it is the case itself instead, from which `fresh_sample` draws.
+    """
+    assert case.depth is not None
+    depth = torch.from_numpy(case.depth)
+    if view.settings.train.fresh_views:
+        cached = {"image": packed(scan.image).movedim(0, -1), "brain": scan.brain, "guide": scan.guide, "depth": depth}
+        cached["spacing_mm"] = torch.tensor(scan.spacing_mm)
+        yield math.nan, cached if located is None else {**cached, "located": located.half()}
+        return
+    for index, gamma in enumerate(variants(view, gammas, focused=located is not None)):
+        rng = np.random.default_rng([seed, index]) if index else None
+        yield gamma, training_sample(view, scan, depth, located, gamma, rng)
+
+
+def validation_sample(view: View, scan: Scan, case: Case, located: Tensor | None, gamma: float) -> Sample:
+    """The input that prediction would see, with the way back and the truth on the scan's own grid."""
+    assert case.depth is not None
+    placement = view.place(scan, None if located is None else located >= view.settings.net0.threshold, gamma)
+    return {
+        "image": _stored_image(placement, scan),
+        "brain": scan.brain,
+        "truth": torch.from_numpy(case.depth),
+        "region_voxels": torch.tensor(case.region_voxels),
+        **placement.state(),
+    }
+
+
+def _stored_image(placement: Placement, scan: Scan) -> Tensor:
+    return packed(placement.to_cube(scan.image)).movedim(0, -1)

@@ -35,10 +35,11 @@ from omtseg.data.phantoms import write_phantoms
 from omtseg.data.scan import Scan
 from omtseg.data.views import build_view
 from omtseg.jobs.predict import predict
-from omtseg.jobs.train import prepare, train
+from omtseg.jobs.prepare import prepare
+from omtseg.jobs.train import train
 from omtseg.models.assembly import Network
 from omtseg.report.figures import case_figure
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 from omtseg.storage.tables import read_csv
 from omtseg.training import shards
 from omtseg.training.samples import training_sample, variants

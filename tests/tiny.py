@@ -2,7 +2,7 @@
 
 import json
 
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 
 TINY = {
     "omt.size": 16,

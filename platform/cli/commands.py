@@ -44,7 +44,7 @@ def check(
 ) -> None:
     """List the cases and every problem. Exits with 1 if there is one."""
     from omtseg.data.find.names import parse_channels
-    from omtseg.runs.checking import check
+    from omtseg.jobs.check import check
 
     checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities))
     rows = [
@@ -108,7 +108,7 @@ def prepare(
     trust_names: o.TrustNames = False,
 ) -> None:
     """Write the phase I shards only. `train` does this too."""
-    from omtseg.jobs.train import prepare
+    from omtseg.jobs.prepare import prepare
 
     printing.exit_on(prepare(data, run, o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)))
     print(f"The shards are in {run}.")
@@ -278,6 +278,6 @@ def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of
 @command
 def clean(run: o.RunFolder) -> None:
     """Remove a run's shards and other rebuildable files, and nothing else."""
-    from omtseg.runs.folder import clean
+    from omtseg.jobs.clean import clean
 
     print(f"Freed {clean(run) / 1e9:.2f} GB.")

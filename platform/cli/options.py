@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from omtseg.runs.checking import Reading
-    from omtseg.runs.folder import Choices
+    from omtseg.data.find.options import Reading
+    from omtseg.runs.choices import Choices
 
 Data = Annotated[
     str, Argument(metavar="DATA", help="A data set, one case's folder, or a CSV manifest. Local or s3://.")
@@ -27,13 +27,13 @@ AllowFailures = Annotated[bool, Option("--allow-failures", help="Exit with 0 eve
 
 
 def choices(preset: str | None, config: str | None, overrides: list[str] | None) -> "Choices":
-    from omtseg.runs.folder import Choices
+    from omtseg.runs.choices import Choices
 
     return Choices(preset, config, overrides or ())
 
 
 def reading(labels: str | None, channels: str | None, trust_names: bool) -> "Reading":
     from omtseg.data.find.names import parse_channels
-    from omtseg.runs.checking import Reading
+    from omtseg.data.find.options import Reading
 
     return Reading(labels, tuple(parse_channels(channels)) if channels else None, trust_names)

@@ -1,7 +1,6 @@
 """Settings come in layers: a preset, then a config file, then `KEY=VALUE` overrides."""
 
 import difflib
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
@@ -121,9 +120,3 @@ def differences(old: Settings, new: Settings) -> dict[str, tuple[Any, Any]]:
 
 def to_yaml(values: Mapping[str, Any]) -> bytes:
     return yaml.safe_dump(dict(values), sort_keys=False, default_flow_style=None).encode()
-
-
-def key_of(*parts: Any) -> str:
-    """A short name for a result, from everything that it depends on."""
-    text = json.dumps(parts, sort_keys=True, default=lambda model: model.model_dump(mode="json"))
-    return hashlib.sha256(text.encode()).hexdigest()[:20]

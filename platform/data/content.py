@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from omtseg import storage
-from omtseg.config.layers import key_of
 from omtseg.data import images
 from omtseg.data.find.files import CaseFiles
 from omtseg.errors import InputError
+from omtseg.storage.keys import key_of
 
 
 def content_key(files: CaseFiles, *, with_label: bool) -> str:

@@ -61,3 +61,12 @@ def _scaled(channel: Tensor, brain: Tensor, scaling: str) -> Tensor:
             low, centre, high = (values.kthvalue(1 + int(q * (len(values) - 1))).values for q in (0.1, 0.5, 0.9))
             spread = (high - low) / 2.563 if high > low else spread
     return (channel - float(centre)).div_(float(spread) or 1.0).clamp_(-LIMIT, LIMIT)
+
+
+def packed(image: Tensor) -> Tensor:
+    """(C, ...) as float16 with channels last in memory, so that stored and fresh inputs are the same numbers."""
+    return (
+        torch.empty((*image.shape[1:], len(image)), dtype=torch.float16, device=image.device)
+        .movedim(-1, 0)
+        .copy_(image)
+    )

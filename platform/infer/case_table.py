@@ -14,10 +14,10 @@ from itertools import compress
 from typing import Any
 
 from omtseg import storage
-from omtseg.config.layers import key_of
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.mask_notes import peek_note
 from omtseg.errors import InputError
+from omtseg.storage.keys import key_of
 from omtseg.storage.outputs import RECORDS, OutputFolder, locked
 from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table, write_csv
 

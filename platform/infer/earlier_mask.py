@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from omtseg import storage
-from omtseg.config.layers import key_of
 from omtseg.data import images
 from omtseg.data.content import content_key, etag_key
 from omtseg.data.find.files import CaseFiles
@@ -15,6 +14,7 @@ from omtseg.data.labels import count_regions
 from omtseg.data.mask_notes import MaskNote, MaskRecord, find_note, keep_record, read_record
 from omtseg.data.masks import mask_of
 from omtseg.errors import InputError
+from omtseg.storage.keys import key_of
 
 Row = dict[str, Any]
 

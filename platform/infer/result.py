@@ -19,7 +19,7 @@ from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
 from omtseg.infer.review import review_map, review_networks, review_volume
 from omtseg.infer.work import Work
-from omtseg.models.assembly import one_thread
+from omtseg.models.devices import one_thread
 from omtseg.models.saved import Description
 from omtseg.omt import CubeMap
 from omtseg.omt.quality import mask_dice

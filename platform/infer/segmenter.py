@@ -17,7 +17,8 @@ from omtseg.errors import InputError
 from omtseg.infer.result import Segmentation, finish
 from omtseg.infer.voting import vote
 from omtseg.infer.work import Work, working_mm
-from omtseg.models.assembly import Network, loaded, pick_device
+from omtseg.models.assembly import Network, loaded
+from omtseg.models.devices import pick_device
 from omtseg.models.orientations import voting_orientations
 from omtseg.models.saved import Description, Member, read_description, read_members
 

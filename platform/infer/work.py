@@ -12,10 +12,10 @@ from torch import Tensor
 from omtseg.config.settings import Settings
 from omtseg.data.case import Case
 from omtseg.data.images.resolution import WORKING_MM
-from omtseg.data.scan import Scan
+from omtseg.data.scan import Scan, packed
 from omtseg.data.views import Placement, build_view
-from omtseg.models.assembly import one_thread
-from omtseg.training.samples import packed, rotation_by
+from omtseg.data.views.affine import rotation_by
+from omtseg.models.devices import one_thread
 
 # The axes about which further maps are turned, so that the cube's stretched corners fall somewhere new.
 _TURN_AXES = [(1, 1, 1), (-1, 1, -1), (1, -1, -1), (-1, -1, 1), (-1, -1, -1), (1, -1, 1), (-1, 1, 1)]

@@ -14,6 +14,7 @@ from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data.case import add_labels, read_case
+from omtseg.data.find.options import Reading
 from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.scan import Scan
 from omtseg.data.views.omt import OmtView
@@ -22,8 +23,7 @@ from omtseg.infer.segmenter import Segmenter, find_one_case
 from omtseg.infer.work import working_mm
 from omtseg.report.cube import cube_picture
 from omtseg.report.progress import say
-from omtseg.runs.checking import Reading
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 CUBE_FILES = ("cube.nii.gz", "cube.png", "quality.json")

@@ -10,7 +10,7 @@ from omtseg.jobs.evaluate import SCORE_TABLES, Evaluation, evaluate
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import train
 from omtseg.report.progress import say
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 TRAINING_PHANTOMS = 24

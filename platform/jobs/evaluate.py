@@ -16,9 +16,9 @@ from omtseg.infer import scoring
 from omtseg.infer.case_table import read_rows
 from omtseg.infer.scoring import CaseScores, Row
 from omtseg.metrics.rules import Rule, rule_for_case, rule_named
-from omtseg.report import figure_name, recording, require_shared
+from omtseg.report import figure_name, recording
 from omtseg.report.figures import case_figure
-from omtseg.storage.outputs import OutputFolder, require_folder_name
+from omtseg.storage.outputs import OutputFolder, require_folder_name, require_shared
 
 SCORE_TABLES = ("scores.csv", "summary.csv")
 _COMPARISON_TABLES = ("comparison.csv", "differences.csv")

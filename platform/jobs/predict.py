@@ -13,6 +13,7 @@ from omtseg.cluster.fanout import explain
 from omtseg.data import images
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles, Found
+from omtseg.data.find.options import Reading
 from omtseg.data.labels import check_scheme
 from omtseg.data.mask_notes import keep_record
 from omtseg.data.masks import read_note
@@ -23,11 +24,10 @@ from omtseg.infer.result import Segmentation
 from omtseg.infer.segmenter import describe
 from omtseg.infer.work import working_mm
 from omtseg.models.assembly import check_settings
-from omtseg.report import Status, figure_name, recording, require_shared
+from omtseg.report import Status, figure_name, recording
 from omtseg.report.figures import case_figure
-from omtseg.runs.checking import Reading
 from omtseg.runs.segmenting import Row, Segmenting
-from omtseg.storage.outputs import OutputFolder, locked, require_folder_name
+from omtseg.storage.outputs import OutputFolder, locked, require_folder_name, require_shared
 from omtseg.storage.tables import CASE_TABLE
 
 __all__ = ["COLUMNS", "names_a_mask", "predict"]

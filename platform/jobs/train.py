@@ -1,4 +1,4 @@
-"""`prepare` and `train`: every unfinished stage of a run, up to RUN/model."""
+"""`train`: every unfinished stage of a run, up to RUN/model."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,19 +8,21 @@ from omtseg import storage
 from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
+from omtseg.data.find.options import Reading
 from omtseg.errors import InputError
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
 from omtseg.report import Status, recording
-from omtseg.runs.checking import Entry, Reading
+from omtseg.runs.checking import Entry
+from omtseg.runs.choices import Choices
 from omtseg.runs.fine_tuning import fine_tuning_settings, starting_model
 from omtseg.runs.fitting import capacity, check_workers
-from omtseg.runs.folder import Choices, Run
-from omtseg.runs.preparing import check_disk, first_recipe, remove_damaged, shard_paths, write_shards
+from omtseg.runs.folder import Run, remembered
+from omtseg.runs.preparing import check_disk
 from omtseg.runs.publishing import assemble, mean_scores, publish, score_folds, score_model
 from omtseg.runs.segmenting import Row
 from omtseg.runs.stages import Fold, Pipeline
-from omtseg.runs.study import Study, note, open_study, save_splits, usable_cases, with_spacing
+from omtseg.runs.study import Study, note, open_study, save_splits, with_spacing
 
 
 @dataclass(frozen=True)
@@ -28,25 +30,6 @@ class Trained:
     model: str | None  # None until every fold is finished
     scores: dict[str, Scores]  # by split
     unscored: list[dict[str, str]]  # held-out cases that failed, which count as Dice 0
-
-
-def prepare(data: str, folder: str, choices: Choices = Choices(), reading: Reading = Reading()) -> list[dict[str, str]]:
-    """Write every usable case's phase I shard, and return the cases that failed."""
-    run = Run(folder)
-    settings = choices.resolve(run.settings())
-    reading = remembered(reading, run.record())
-    if ":" not in settings.network.name:  # a user's own class is imported only to train it
-        check_settings(settings, trust_code=False)
-    run.begin(settings)
-    with recording(run.folder, "prepare", settings.model_dump(mode="json")) as status:
-        if entries := list(usable_cases(data, run, settings, reading, status).values()):
-            settings = with_spacing(settings, entries)
-            check_disk(run, settings, entries, 0, status)
-            run.remember(labels=reading.labels, channels=reading.channels)
-            recipe = first_recipe(settings)
-            remove_damaged(shard_paths(run, recipe, entries, validation=False))
-            status.failures += write_shards(run, recipe, entries)
-        return status.failures
 
 
 def train(
@@ -158,12 +141,6 @@ def _accept_changes(
         study.run.refuse(culprits or changes, f"A finished network of {study.run.folder}")
     described = ", ".join(f"{key} is now {new} and was {old}" for key, (old, new) in changes.items())
     note(status, f"The run takes new settings: {described}. A network that they affect starts from its beginning.")
-
-
-def remembered(reading: Reading, record: dict[str, Any]) -> Reading:
-    """What the user said about the files before holds until they say otherwise."""
-    channels = reading.channels or tuple(record.get("channels") or ()) or None
-    return Reading(reading.labels or record.get("labels"), channels, reading.trust)
 
 
 def _conclude(

@@ -1,8 +1,6 @@
 """From settings to a working network, and the refusal of settings that cannot work together."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +8,10 @@ from torch import Tensor, nn
 from omtseg.config.settings import Settings
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
-from omtseg.models.devices import usable_gpus
+from omtseg.models.devices import cpu_has_bfloat16
 from omtseg.models.losses import Loss, region_probabilities
 from omtseg.models.networks import build_network
 from omtseg.models.orientations import voting_orientations
-from omtseg.training.optimisers import cpu_has_bfloat16
 
 Weights = Mapping[str, Tensor]
 
@@ -83,31 +80,6 @@ def loaded(settings: Settings, weights: Weights, *, net0: bool, trust_code: bool
 def build_loss(settings: Settings, *, net0: bool) -> Loss:
     owner = settings.net0 if net0 else settings
     return Loss(owner.loss, owner.loss_options, exclusive=settings.network.outputs == "classes")
-
-
-def pick_device(name: str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
-        raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda, or one GPU as in cuda:0.")
-    if name == "auto":
-        return torch.device("cuda" if usable_gpus() else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= usable_gpus():
-        raise InputError(
-            f"{name} was asked for, but this machine has {usable_gpus() or 'no'} GPU(s) that PyTorch can use. "
-            "Choose cpu or auto."
-        )
-    return device
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Sums depend on how threads split them. Geometry runs on one, so a mask is the same however it is scheduled."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def check_settings(settings: Settings, *, trust_code: bool) -> None:

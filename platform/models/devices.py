@@ -1,8 +1,12 @@
-"""The GPUs that this build of PyTorch can compute on. Ray and the system may count others."""
+"""The devices that PyTorch can compute on, and how it uses them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+
+from omtseg.errors import InputError
 
 
 def usable_gpus() -> int:
@@ -16,3 +20,32 @@ def usable_gpus() -> int:
         if any(capability < min(built_for, default=0) for capability in capabilities):
             return 0
     return count
+
+
+def cpu_has_bfloat16() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def pick_device(name: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise InputError(f"Unknown device {name!r}. Choose auto, cpu, cuda, or one GPU as in cuda:0.")
+    if name == "auto":
+        return torch.device("cuda" if usable_gpus() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= usable_gpus():
+        raise InputError(
+            f"{name} was asked for, but this machine has {usable_gpus() or 'no'} GPU(s) that PyTorch can use. "
+            "Choose cpu or auto."
+        )
+    return device
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums depend on how threads split them. Geometry runs on one, so a mask is the same however it is scheduled."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from omtseg import storage
-from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
 from omtseg.config.stored import changed_values, stored_settings
 from omtseg.errors import InputError
 from omtseg.models import weights
 from omtseg.models.assembly import Weights
+from omtseg.storage.keys import key_of
 
 FORMAT = 1
 DESCRIPTION = "model.json"

@@ -2,6 +2,6 @@
 
 from omtseg.report.figures import figure_name, figure_path
 from omtseg.report.page import write_report
-from omtseg.report.status import Status, recording, require_shared
+from omtseg.report.status import Status, recording
 
-__all__ = ["Status", "figure_name", "figure_path", "recording", "require_shared", "write_report"]
+__all__ = ["Status", "figure_name", "figure_path", "recording", "write_report"]

@@ -72,15 +72,6 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
                 )
 
 
-def require_shared(folder: str) -> None:
-    """For a worker: refuse a local folder that is not the one in which its command is recording."""
-    if not (storage.is_remote(folder) or storage.exists(storage.join(folder, "status.json"))):
-        raise storage.StorageError(
-            f"A worker on {platform.node()} cannot see {folder}, so its results would be lost. "
-            "Write to s3://, or to a disk that every node shares."
-        )
-
-
 def _save(folder: str, status: Status) -> None:
     text = json.dumps({"format": STATUS_FORMAT, **asdict(status)}, indent=2, default=str)
     OutputFolder(folder).write("status.json", text.encode())

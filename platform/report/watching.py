@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 from omtseg import storage
 from omtseg.errors import OmtsegError
 from omtseg.report.progress import progress
-from omtseg.runs.folder import Run
 
 POLL_SECONDS = 2.0
 CURVE_SECONDS = 30.0
@@ -19,9 +18,9 @@ HPARAM_METRICS = ("final_dice", "dice", "loss")
 
 
 @contextmanager
-def watching(run: Run, key: str, name: str, steps: int) -> Iterator[None]:
+def watching(read_progress: Callable[[], Any], curves: str, name: str, steps: int) -> Iterator[None]:
+    """`read_progress` gives the content of the network's progress.json, and `curves` is its TensorBoard folder."""
     done = threading.Event()
-    curves = run.path("tensorboard", f"{name.replace(' ', '-')}-{key[:6]}")
 
     def watch() -> None:
         written_at = time.monotonic()
@@ -30,7 +29,7 @@ def watching(run: Run, key: str, name: str, steps: int) -> Iterator[None]:
                 last = done.wait(POLL_SECONDS)
                 # Trouble with storage is for the training itself to report.
                 with suppress(OmtsegError, OSError):
-                    if state := run.read_rebuildable("networks", key, "progress.json"):
+                    if state := read_progress():
                         history = state["history"]
                         update(state["step"], _remark(history), state["steps"])
                         if last or time.monotonic() - written_at > CURVE_SECONDS:

@@ -4,30 +4,17 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
 from omtseg.data.content import content_key, etag_key
-from omtseg.data.find.discovery import find_cases
-from omtseg.data.find.files import MODALITIES, CaseFiles, Found
+from omtseg.data.find.files import MODALITIES, CaseFiles
+from omtseg.data.find.options import Reading
 from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
 from omtseg.errors import InputError
 
 DIGEST_THREADS = 16
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the user says about the files: `--labels`, `--channels` and `--trust-names`."""
-
-    labels: str | None = None
-    channels: tuple[str, ...] | None = None
-    trust: bool = False
-
-    def find(self, data: str, modalities: Sequence[str]) -> Found:
-        options: dict[str, Any] = {"labels": self.labels, "channels": self.channels, "trust": self.trust}
-        return find_cases(storage.absolute(data), modalities=modalities, **options)
 
 
 @dataclass(frozen=True)
@@ -64,7 +51,7 @@ def version_of(files: CaseFiles) -> str:
     return etag_key(files, with_label=True) or content_key(files, with_label=True)
 
 
-def check(
+def check_cases(
     data: str, reading: Reading = Reading(), modalities: Sequence[str] = MODALITIES, *, cache: Cache | None = None
 ) -> Checked:
     """List the cases in `data` and every problem. With a `cache`, cases get keys, and none is read twice."""

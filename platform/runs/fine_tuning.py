@@ -5,7 +5,8 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
 from omtseg.models.saved import Description, read_description
-from omtseg.runs.folder import PLACEMENT_KEYS, Choices, Run
+from omtseg.runs.choices import Choices
+from omtseg.runs.folder import PLACEMENT_KEYS, Run
 
 FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
 # What a fine-tuned model takes from its start. The first group cannot change, because the weights depend on it.

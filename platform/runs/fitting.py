@@ -19,11 +19,11 @@ from omtseg.cluster.loading import LOADERS_PER_GPU, streamed
 from omtseg.config.settings import Schedule, Settings
 from omtseg.errors import InputError, OmtsegError
 from omtseg.models import weights
-from omtseg.models.assembly import pick_device
+from omtseg.models.devices import pick_device
 from omtseg.models.distributed import gathered, rank_and_world
-from omtseg.report import require_shared
 from omtseg.report.progress import say
 from omtseg.runs.folder import Run
+from omtseg.storage.outputs import require_shared
 from omtseg.training.feed import Batch, Feed
 from omtseg.training.loop import fit
 from omtseg.training.shard_cache import remove_cache, temporary_cache

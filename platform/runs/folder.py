@@ -1,62 +1,21 @@
 """The RUN folder: where things lie in it, and the settings that it began with."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from omtseg import storage
-from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.config.stored import stored_settings
+from omtseg.data.find.options import Reading
 from omtseg.errors import InputError
 from omtseg.storage.outputs import OutputFolder
 
 FORMAT = 1
 # These choose where and on what a run computes, not what it computes.
 PLACEMENT_KEYS = ("train.workers", "train.cpus", "train.device")
-
-
-@dataclass(frozen=True)
-class Choices:
-    """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
-
-    preset: str | None = None
-    config: str | None = None
-    overrides: Sequence[str] | Mapping[str, Any] = field(default_factory=tuple)
-
-    def resolve(self, base: Settings | None = None, over_preset: Mapping[str, Any] | None = None) -> Settings:
-        """A named preset with `over_preset`, or else `base`, or else this machine's; then the file and overrides."""
-        values, overrides = self._layers()
-        named_in_file = values.pop("preset", None)
-        if name := self.preset or named_in_file:
-            base = layers.apply(layers.preset(str(name)), over_preset or {})
-        elif base is None:
-            base = layers.preset(_default_preset())
-        return layers.apply(base, values, overrides)
-
-    def names(self, network: str) -> bool:
-        """Whether the user wrote this network's name. That is consent to import it; a stored name is not."""
-        return any(layers.flatten(layer).get("network.name") == network for layer in self._layers())
-
-    def _layers(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
-        values: dict[str, Any] = {}
-        if self.config is not None:
-            try:
-                values = storage.read_yaml(storage.absolute(self.config))
-            except FileNotFoundError:
-                raise InputError(f"The config file {self.config} does not exist. Check the path.") from None
-        return values, self.overrides if isinstance(self.overrides, Mapping) else layers.parse_overrides(self.overrides)
-
-
-def _default_preset() -> str:
-    if connection.on_cluster():
-        raise InputError("On a cluster, whose head may have no GPU, the preset must be named: add --preset gpu or cpu.")
-    from omtseg.models.devices import usable_gpus  # it imports PyTorch
-
-    return "gpu" if usable_gpus() else "cpu"
 
 
 class Run:
@@ -146,22 +105,7 @@ class Run:
         storage.write_json(self.path("run.json"), record | options)
 
 
-def clean(folder: str) -> int:
-    """Remove a run's shards and other rebuildable files, and return the bytes freed.
-
-    The checkpoint of an unfinished network stays, because only training could make it again.
-    """
-    run = Run(folder)
-    if not run.record():
-        raise InputError(f"{run.folder} is not an omtseg run: it has no run.json. Nothing was removed.")
-    freed = 0
-    for path, size in storage.list_files(run.path("cache")).items():
-        parts = path.removeprefix(run.path("cache")).strip("/").split("/")
-        if parts[0] == "checkpoints":
-            ours = storage.exists(run.network(parts[-1].partition(".")[0], "stage.json"))
-        else:
-            ours = (parts[0] == "shards" and path.endswith(".parquet")) or parts[0] == "models"
-        if ours:
-            storage.remove(path)
-            freed += size
-    return freed
+def remembered(reading: Reading, record: dict[str, Any]) -> Reading:
+    """What the user said about the files before holds until they say otherwise."""
+    channels = reading.channels or tuple(record.get("channels") or ()) or None
+    return Reading(reading.labels or record.get("labels"), channels, reading.trust)

@@ -9,7 +9,6 @@ import torch
 
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
-from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
 from omtseg.config.stored import hashed_values
 from omtseg.data.case import read_case
@@ -18,11 +17,14 @@ from omtseg.errors import InputError
 from omtseg.infer.segmenter import locate
 from omtseg.infer.work import Work, working_mm
 from omtseg.models import weights
-from omtseg.models.assembly import Network, loaded, one_thread
-from omtseg.report import Status, require_shared
+from omtseg.models.assembly import Network, loaded
+from omtseg.models.devices import one_thread
+from omtseg.report import Status
 from omtseg.runs.checking import Entry, version_of
 from omtseg.runs.folder import Run
 from omtseg.runs.study import note
+from omtseg.storage.keys import key_of
+from omtseg.storage.outputs import require_shared
 from omtseg.training import shards
 from omtseg.training.samples import training_samples, validation_sample, variants
 

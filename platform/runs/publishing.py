@@ -9,7 +9,6 @@ import torch
 
 from omtseg import storage
 from omtseg.cluster.fanout import explain
-from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles
@@ -26,6 +25,7 @@ from omtseg.runs.folder import Run
 from omtseg.runs.segmenting import Row, Segmenting
 from omtseg.runs.stages import Fold
 from omtseg.runs.study import Study
+from omtseg.storage.keys import key_of
 from omtseg.storage.outputs import OutputFolder
 from omtseg.training.loop import region_dice
 

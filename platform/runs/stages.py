@@ -6,11 +6,11 @@ and lets the trials of a sweep share work.
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from omtseg import storage
 from omtseg.cluster import connection
-from omtseg.config.layers import key_of
 from omtseg.config.settings import Settings
 from omtseg.config.stored import hashed_values
 from omtseg.data.views import build_view
@@ -24,6 +24,7 @@ from omtseg.runs.folder import PLACEMENT_KEYS
 from omtseg.runs.mending import mend_network
 from omtseg.runs.preparing import Recipe, missing_shards, remove_damaged, shard_paths, write_shards
 from omtseg.runs.study import Study, listed
+from omtseg.storage.keys import key_of
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Feed
 from omtseg.training.shard_cache import cache_folder
@@ -179,8 +180,10 @@ class Pipeline:
         held_out = shard_paths(run, recipe, validation, validation=True)
         job = FitJob(run, key, feed, held_out, for_net0, self._start(for_net0, net0), study.trust_code, until)
         name = ("Net0" if for_net0 else "main") + ("" if self.fold is None else f" fold {self.fold}")
+        read_progress = partial(run.read_rebuildable, "networks", key, "progress.json")
+        curves = run.path("tensorboard", f"{name.replace(' ', '-')}-{key[:6]}")
         try:
-            with watching(run, key, name, schedule.epochs * feed.steps_per_epoch):
+            with watching(read_progress, curves, name, schedule.epochs * feed.steps_per_epoch):
                 fit_network(job, self.at_once)
         except OmtsegError as error:
             # Training removes a shard that it finds damaged. Others may be too, so all are read before it goes on.

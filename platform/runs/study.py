@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
+from omtseg.data.find.options import Reading
 from omtseg.data.splits import Splits, make_splits
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
 from omtseg.models.saved import Description
 from omtseg.report import Status
 from omtseg.report.progress import say
-from omtseg.runs.checking import Entry, Reading, check
+from omtseg.runs.checking import Entry, check_cases
 from omtseg.runs.folder import Run
 from omtseg.runs.survey_cache import SurveyCache, etag_names
 
@@ -76,7 +77,7 @@ def usable_cases(data: str, run: Run, settings: Settings, reading: Reading, stat
     modalities = settings.data.modalities
     cache = SurveyCache(run, modalities, reading.trust)
     try:
-        checked = check(data, reading, modalities, cache=cache)
+        checked = check_cases(data, reading, modalities, cache=cache)
     finally:
         cache.save()
     status.failures += checked.problems

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pydantic import TypeAdapter, ValidationError
 
 from omtseg import storage
-from omtseg.config.layers import key_of
 from omtseg.runs.checking import Entry, Surveyed
 from omtseg.runs.folder import Run
+from omtseg.storage.keys import key_of
 
 CHECKS_VERSION = 2  # raise it when a check changes, so that cases are checked again
 SAVE_SECONDS = 2.0

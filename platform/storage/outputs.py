@@ -10,6 +10,7 @@ import itertools
 import json
 import logging
 import os
+import platform
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -170,3 +171,12 @@ def _tell(message: str) -> None:
     if message not in _told:
         _told.add(message)
         logging.getLogger(__name__).warning(message)
+
+
+def require_shared(folder: str) -> None:
+    """For a worker: refuse a local folder that is not the one in which its command is recording."""
+    if not (storage.is_remote(folder) or storage.exists(storage.join(folder, "status.json"))):
+        raise storage.StorageError(
+            f"A worker on {platform.node()} cannot see {folder}, so its results would be lost. "
+            "Write to s3://, or to a disk that every node shares."
+        )

@@ -9,12 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from omtseg.config.settings import Schedule
+from omtseg.models.devices import cpu_has_bfloat16
 
 WARM_UP = 0.03  # of all steps
-
-
-def cpu_has_bfloat16() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class _Float32Products(TorchFunctionMode):

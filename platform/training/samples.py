@@ -8,27 +8,13 @@ import torch
 from torch import Tensor
 
 from omtseg.data.case import Case
-from omtseg.data.scan import Scan
+from omtseg.data.scan import Scan, packed
 from omtseg.data.views import Placement, View
+from omtseg.data.views.affine import rotation_by
 from omtseg.training.shards import Sample
 
 MISSED_SHARE = 0.08  # of varied samples pretend that Net0 found nothing
 SHIFT_MM = 4.0
-
-
-def rotation_by(vector_degrees: Sequence[float]) -> Tensor:
-    """The (3, 3) rotation about a vector, by its length."""
-    x, y, z = np.radians(vector_degrees)
-    return torch.linalg.matrix_exp(torch.tensor([[0, -z, y], [z, 0, -x], [-y, x, 0]]))  # type: ignore[no-any-return]
-
-
-def packed(image: Tensor) -> Tensor:
-    """(C, ...) as float16 with channels last in memory, so that stored and fresh inputs are the same numbers."""
-    return (
-        torch.empty((*image.shape[1:], len(image)), dtype=torch.float16, device=image.device)
-        .movedim(-1, 0)
-        .copy_(image)
-    )
 
 
 def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.random.Generator) -> Tensor:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from omtseg import storage
-from omtseg.config.layers import key_of
 from omtseg.errors import InputError
+from omtseg.storage.keys import key_of
 from omtseg.training.shards import DamagedShardError, Sample, read_sample
 
 CACHE_GB = "OMTSEG_CACHE_GB"  # a pod's limit, which its disk does not show

@@ -7,16 +7,17 @@ from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.config.stored import hashed_values
+from omtseg.data.find.options import Reading
 from omtseg.errors import InputError
-from omtseg.jobs.train import remembered
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, recording
 from omtseg.report.progress import say
-from omtseg.runs.checking import Reading
+from omtseg.runs.choices import Choices
 from omtseg.runs.fitting import capacity, check_workers
-from omtseg.runs.folder import PLACEMENT_KEYS, Choices, Run
+from omtseg.runs.folder import PLACEMENT_KEYS, Run, remembered
 from omtseg.runs.preparing import check_disk
 from omtseg.runs.study import note, open_study, save_splits
+from omtseg.storage.keys import key_of
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.search import Search
 from omtseg.tune.space import read_space
@@ -79,7 +80,7 @@ def tune(
             raise InputError("A sweep compares validation scores, and no case is held out. Raise split.validation.")
         save_splits(study)
         run.remember(labels=reading.labels, channels=reading.channels)
-        key = layers.key_of(
+        key = key_of(
             FORMAT,
             {key: value for key, value in layers.flatten(hashed_values(settings)).items() if key not in PLACEMENT_KEYS},
             [[(key, asdict(domain)) for key, domain in plan.space.domains.items()], plan.method, seed, early_stopping],
@@ -103,7 +104,7 @@ def tune(
 def _checked(settings: Settings, plan: Search, trust_code: bool) -> list[Settings]:
     """The settings of the trials that can be foreseen, and of the space's extremes. Any that cannot run is refused."""
     variants = []
-    for values in {layers.key_of(values): values for values in [*plan.foreseen(), *plan.space.extremes()]}.values():
+    for values in {key_of(values): values for values in [*plan.foreseen(), *plan.space.extremes()]}.values():
         try:
             variant = layers.apply(settings, values)
             check_settings(variant, trust_code=trust_code)

@@ -12,7 +12,7 @@ from omtseg import storage
 from omtseg.data.masks import read_mask
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import train
-from omtseg.models.assembly import one_thread
+from omtseg.models.devices import one_thread
 from omtseg.models.saved import read_description
 from omtseg.storage.tables import read_csv
 from tests.cluster.comparing import SMALL_BLOCKS, assert_same_training, exact, upload

@@ -7,7 +7,7 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
 from omtseg.models.assembly import check_settings
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 
 
 def resolved(*overrides, preset="cpu", config=None):

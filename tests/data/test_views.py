@@ -14,11 +14,12 @@ from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.scan import Scan
 from omtseg.data.views import VIEWS, build_view
+from omtseg.data.views.affine import rotation_by
 from omtseg.errors import InputError
 from omtseg.metrics import dice
 from omtseg.training import shards
 from omtseg.training.feed import Feed
-from omtseg.training.samples import rotation_by, training_samples, varied_tumour
+from omtseg.training.samples import training_samples, varied_tumour
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
 

@@ -7,11 +7,11 @@ import SimpleITK
 
 from omtseg import storage
 from omtseg.data.case import read_case
+from omtseg.data.find.options import Reading
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
-from omtseg.runs.checking import Reading
 from omtseg.storage.tables import read_csv, write_csv
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 

@@ -8,9 +8,10 @@ import pytest
 from omtseg import storage
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
-from omtseg.jobs.train import prepare, train
+from omtseg.jobs.prepare import prepare
+from omtseg.jobs.train import train
 from omtseg.runs import checking
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 from omtseg.storage.tables import read_csv
 from omtseg.training import shards
 from omtseg.training.trainer import DivergedError, Trainer

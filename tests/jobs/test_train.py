@@ -10,9 +10,11 @@ from omtseg.config import layers
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
-from omtseg.jobs.train import prepare, train
+from omtseg.jobs.clean import clean
+from omtseg.jobs.prepare import prepare
+from omtseg.jobs.train import train
 from omtseg.models.networks import NETWORKS
-from omtseg.runs.folder import Choices, clean
+from omtseg.runs.choices import Choices
 from omtseg.storage.tables import read_csv
 from tests.tiny import tiny
 
@@ -223,7 +225,7 @@ def test_clean_removes_only_what_can_be_rebuilt(phantoms, trained_run, tmp_path)
 
 
 def test_the_disk_estimate_is_close_and_refuses_early(phantoms, trained_run, tmp_path, monkeypatch):
-    from omtseg.runs.checking import check
+    from omtseg.jobs.check import check
     from omtseg.runs.preparing import estimate_bytes
 
     settings, entries = Segmenter.load(trained_run / "model").settings, check(str(phantoms)).entries

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from omtseg.config import layers
 from omtseg.errors import InputError
 from omtseg.models.assembly import check_settings
+from omtseg.storage.keys import key_of
 from omtseg.tune.search import Search
 from omtseg.tune.space import Domain, Space, read_space, space_names
 from omtseg.tune.trial import Trial
@@ -79,7 +80,7 @@ def test_each_shipped_space_runs_and_begins_with_its_paper(name):
     paper = layers.preset(name.removeprefix("loss-") if name.startswith("loss-") else "resunet-omt")
     variants = [layers.apply(paper, values) for values in Search.of(read_space(name)).foreseen()]
     assert variants[0] == paper
-    assert len({layers.key_of(variant) for variant in variants}) == len(variants) > 2
+    assert len({key_of(variant) for variant in variants}) == len(variants) > 2
     for values in read_space(name).extremes():
         check_settings(layers.apply(layers.preset("cpu"), values), trust_code=False)
 

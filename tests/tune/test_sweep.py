@@ -16,7 +16,7 @@ from omtseg.data.splits import Splits
 from omtseg.errors import InputError
 from omtseg.jobs.train import train
 from omtseg.runs import preparing, publishing, stages
-from omtseg.runs.folder import Choices
+from omtseg.runs.choices import Choices
 from omtseg.storage.tables import read_csv
 from omtseg.tune.sweep import tune
 from omtseg.tune.trial import Experiment, Trial

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,3 +91,9 @@ def _grid(matrix: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
     matrix = matrix.to(device, torch.float32)
     a, b, c = (matrix[:3, axis, None] * torch.arange(length, device=device) for axis, length in enumerate(shape))
     return ((a + matrix[:3, 3:])[:, :, None] + b[:, None, :])[..., None] + c[:, None, None, :]
+
+
+def rotation_by(vector_degrees: Sequence[float]) -> Tensor:
+    """The (3, 3) rotation about a vector, by its length."""
+    x, y, z = np.radians(vector_degrees)
+    return torch.linalg.matrix_exp(torch.tensor([[0, -z, y], [z, 0, -x], [-y, x, 0]]))  # type: ignore[no-any-return]

@@ -1,0 +1,26 @@
+"""`clean`: remove what a run can rebuild."""
+
+from omtseg import storage
+from omtseg.errors import InputError
+from omtseg.runs.folder import Run
+
+
+def clean(folder: str) -> int:
+    """Remove a run's shards and other rebuildable files, and return the bytes freed.
+
+    The checkpoint of an unfinished network stays, because only training could make it again.
+    """
+    run = Run(folder)
+    if not run.record():
+        raise InputError(f"{run.folder} is not an omtseg run: it has no run.json. Nothing was removed.")
+    freed = 0
+    for path, size in storage.list_files(run.path("cache")).items():
+        parts = path.removeprefix(run.path("cache")).strip("/").split("/")
+        if parts[0] == "checkpoints":
+            ours = storage.exists(run.network(parts[-1].partition(".")[0], "stage.json"))
+        else:
+            ours = (parts[0] == "shards" and path.endswith(".parquet")) or parts[0] == "models"
+        if ours:
+            storage.remove(path)
+            freed += size
+    return freed

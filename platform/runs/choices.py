@@ -1,0 +1,51 @@
+"""Where a command's settings come from: a preset, a config file and overrides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from omtseg import storage
+from omtseg.cluster import connection
+from omtseg.config import layers
+from omtseg.config.settings import Settings
+from omtseg.errors import InputError
+
+
+@dataclass(frozen=True)
+class Choices:
+    """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
+
+    preset: str | None = None
+    config: str | None = None
+    overrides: Sequence[str] | Mapping[str, Any] = field(default_factory=tuple)
+
+    def resolve(self, base: Settings | None = None, over_preset: Mapping[str, Any] | None = None) -> Settings:
+        """A named preset with `over_preset`, or else `base`, or else this machine's; then the file and overrides."""
+        values, overrides = self._layers()
+        named_in_file = values.pop("preset", None)
+        if name := self.preset or named_in_file:
+            base = layers.apply(layers.preset(str(name)), over_preset or {})
+        elif base is None:
+            base = layers.preset(_default_preset())
+        return layers.apply(base, values, overrides)
+
+    def names(self, network: str) -> bool:
+        """Whether the user wrote this network's name. That is consent to import it; a stored name is not."""
+        return any(layers.flatten(layer).get("network.name") == network for layer in self._layers())
+
+    def _layers(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
+        values: dict[str, Any] = {}
+        if self.config is not None:
+            try:
+                values = storage.read_yaml(storage.absolute(self.config))
+            except FileNotFoundError:
+                raise InputError(f"The config file {self.config} does not exist. Check the path.") from None
+        return values, self.overrides if isinstance(self.overrides, Mapping) else layers.parse_overrides(self.overrides)
+
+
+def _default_preset() -> str:
+    if connection.on_cluster():
+        raise InputError("On a cluster, whose head may have no GPU, the preset must be named: add --preset gpu or cpu.")
+    from omtseg.models.devices import usable_gpus  # it imports PyTorch
+
+    return "gpu" if usable_gpus() else "cpu"

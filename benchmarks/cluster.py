@@ -39,7 +39,7 @@ from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
 from omtseg.models.assembly import Network
 from omtseg.report.figures import case_figure
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.storage.tables import read_csv
 from omtseg.training import shards
 from omtseg.training.samples import training_sample, variants
@@ -69,7 +69,11 @@ def linked(cases, folder):
 
 def waiting(data, run, seconds):
     """Also makes the model that `throughput` uses."""
-    train(data, run, Choices("cpu", overrides={"net0.max_minutes": seconds / 240, "train.max_minutes": seconds / 60}))
+    train(
+        data,
+        run,
+        Configuration("cpu", overrides={"net0.max_minutes": seconds / 240, "train.max_minutes": seconds / 60}),
+    )
     last = read_csv(storage.join(run, "history.csv"))[-1]
     share = float(last["data_wait_seconds"]) / float(last["seconds"])
     print(
@@ -94,7 +98,7 @@ def streaming_by(stream):
 
 def throughput(data, few, count, model, scratch):
     jobs = {
-        "prepare": lambda cases, out: prepare(cases, out, Choices("cpu")),
+        "prepare": lambda cases, out: prepare(cases, out, Configuration("cpu")),
         "predict": lambda cases, out: predict(model, cases, out, device="cpu"),
     }
     with multiprocessing.get_context("spawn").Pool(connection.slots(1), torch.set_num_threads, [1]) as pool:
@@ -141,9 +145,9 @@ def scaling(counts, scratch):
     sets = {count: linked(cases[:count], storage.join(scratch, f"phantoms-{count}")) for count in (8, *counts)}
     with patch.dict(os.environ, {connection.NO_RAY: "1"}):
         short = {"net0.epochs": 10, "train.epochs": 10, "train.keep_best": 1}
-        model = train(sets[8], storage.join(scratch, "small"), Choices("cpu", overrides=SMALL | short)).model
+        model = train(sets[8], storage.join(scratch, "small"), Configuration("cpu", overrides=SMALL | short)).model
     jobs = {
-        "prepare": lambda data, out: prepare(data, out, Choices("cpu", overrides=SMALL)),
+        "prepare": lambda data, out: prepare(data, out, Configuration("cpu", overrides=SMALL)),
         "predict": lambda data, out: predict(model, data, out, device="cpu"),
     }
     for name, job in jobs.items():
@@ -212,7 +216,7 @@ def costs(cases, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
+    parser.add_argument("--parts", nargs="+", configuration=PARTS, default=PARTS[:3])
     parser.add_argument("--cases", type=int, default=48, help="the most cases of DATA to use")
     parser.add_argument("--seconds", type=float, default=30, help="of training")
     parser.add_argument("--phantoms", type=int, nargs=2, default=(100, 1000))

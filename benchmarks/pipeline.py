@@ -21,16 +21,16 @@ from omtseg.data.find.discovery import find_cases
 from omtseg.data.labels import REGIONS
 from omtseg.data.scan import Scan
 from omtseg.data.views import build_view
+from omtseg.infer.inference import Inference
 from omtseg.infer.result import finish
-from omtseg.infer.work import Work
-from omtseg.models.saved import Description, Training
+from omtseg.models.saved import ModelDescription, Training
 from omtseg.omt import solve
 from omtseg.omt.quality import count_folds
 from omtseg.training.samples import training_samples
 from omtseg.training.shards import write_shard
 
 SETTINGS = layers.apply(layers.preset("gpu"), {"view.copies": 1, "view.rotation_degrees": 0, "predict.maps": 1})
-MODEL = Description(
+MODEL = ModelDescription(
     weights="",
     settings=SETTINGS,
     labels="brats2023",
@@ -54,7 +54,7 @@ def prepare_case(files, folder):
 def predict_case(files, depth, folder):
     """From files to mask, with the label in place of the networks' output. Returns the seconds spent outside that."""
     start, excluded = time.process_time(), 0.0
-    work = Work.start(read_case(files), SETTINGS, members=1)
+    work = Inference.start(read_case(files), SETTINGS, members=1)
     for _ in range(2):
         work.project()
         paused = time.process_time()

@@ -2,7 +2,7 @@
 
 import json
 
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 
 TINY = {
     "omt.size": 16,
@@ -19,7 +19,7 @@ TINY = {
 
 
 def tiny(overrides=None, preset="cpu"):
-    return Choices(preset, overrides={**TINY, **(overrides or {})})
+    return Configuration(preset, overrides={**TINY, **(overrides or {})})
 
 
 def tiny_arguments(overrides=None):

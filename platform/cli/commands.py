@@ -90,8 +90,8 @@ def cube(
     """Write one brain's cube as NIfTI, with a picture and the map's quality."""
     from omtseg.jobs.cube import cube
 
-    choices, reading = o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)
-    figures = cube(case, out, choices, reading, model=model, trust_code=trust_code)
+    configuration, reading = o.configuration(preset, config, overrides), o.reading(labels, channels, trust_names)
+    figures = cube(case, out, configuration, reading, model=model, trust_code=trust_code)
     printing.table(({"figure": name, "value": value} for name, value in figures.items()), ("figure", "value"))
     print(f"cube.nii.gz, cube.png and quality.json are in {out}.")
 
@@ -110,7 +110,9 @@ def prepare(
     """Write the phase I shards only. `train` does this too."""
     from omtseg.jobs.prepare import prepare
 
-    printing.exit_on(prepare(data, run, o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)))
+    printing.exit_on(
+        prepare(data, run, o.configuration(preset, config, overrides), o.reading(labels, channels, trust_names))
+    )
     print(f"The shards are in {run}.")
 
 
@@ -135,11 +137,11 @@ def train(
     """Run every unfinished stage, up to RUN/model. Run it again to resume."""
     from omtseg.jobs.train import train
 
-    choices, reading = o.choices(preset, config, overrides), o.reading(labels, channels, trust_names)
+    configuration, reading = o.configuration(preset, config, overrides), o.reading(labels, channels, trust_names)
     result = train(
         data,
         run,
-        choices,
+        configuration,
         reading,
         folds=folds,
         fold=fold,
@@ -250,7 +252,7 @@ def tune(
         data,
         run,
         space,
-        o.choices(preset, config, overrides),
+        o.configuration(preset, config, overrides),
         o.reading(labels, channels, trust_names),
         search=search,
         trials=trials,

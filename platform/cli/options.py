@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from omtseg.data.find.options import Reading
-    from omtseg.runs.choices import Choices
+    from omtseg.data.find.options import ReadOptions
+    from omtseg.runs.configuration import Configuration
 
 Data = Annotated[
     str, Argument(metavar="DATA", help="A data set, one case's folder, or a CSV manifest. Local or s3://.")
@@ -26,14 +26,14 @@ SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out the cases that ha
 AllowFailures = Annotated[bool, Option("--allow-failures", help="Exit with 0 even if some cases or trials fail.")]
 
 
-def choices(preset: str | None, config: str | None, overrides: list[str] | None) -> "Choices":
-    from omtseg.runs.choices import Choices
+def configuration(preset: str | None, config: str | None, overrides: list[str] | None) -> "Configuration":
+    from omtseg.runs.configuration import Configuration
 
-    return Choices(preset, config, overrides or ())
+    return Configuration(preset, config, overrides or ())
 
 
-def reading(labels: str | None, channels: str | None, trust_names: bool) -> "Reading":
+def reading(labels: str | None, channels: str | None, trust_names: bool) -> "ReadOptions":
     from omtseg.data.find.names import parse_channels
-    from omtseg.data.find.options import Reading
+    from omtseg.data.find.options import ReadOptions
 
-    return Reading(labels, tuple(parse_channels(channels)) if channels else None, trust_names)
+    return ReadOptions(labels, tuple(parse_channels(channels)) if channels else None, trust_names)

@@ -17,10 +17,10 @@ from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
+from omtseg.infer.inference import Inference
 from omtseg.infer.review import review_map, review_networks, review_volume
-from omtseg.infer.work import Work
 from omtseg.models.devices import one_thread
-from omtseg.models.saved import Description
+from omtseg.models.saved import ModelDescription
 from omtseg.omt import CubeMap
 from omtseg.omt.quality import mask_dice
 from omtseg.training.loop import nested_depth
@@ -60,7 +60,7 @@ class Segmentation:
         return self.case.frame.encode(from_depth(self.depth, row["labels"]), note)
 
 
-def finish(work: Work, model: Description, labels: str | None = None) -> Segmentation:
+def finish(work: Inference, model: ModelDescription, labels: str | None = None) -> Segmentation:
     """Carry the last phase's cubes back, average them, and label the voxels."""
     case, brain = work.case, work.scan.brain
     with one_thread():

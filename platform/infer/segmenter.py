@@ -14,13 +14,13 @@ from omtseg.data.find.discovery import find_cases
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
+from omtseg.infer.inference import Inference, working_mm
 from omtseg.infer.result import Segmentation, finish
 from omtseg.infer.voting import vote
-from omtseg.infer.work import Work, working_mm
 from omtseg.models.assembly import Network, loaded
 from omtseg.models.devices import pick_device
 from omtseg.models.orientations import voting_orientations
-from omtseg.models.saved import Description, Member, read_description, read_members
+from omtseg.models.saved import Member, ModelDescription, read_description, read_members
 
 __all__ = ["Segmentation", "Segmenter", "describe", "find_one_case", "locate"]
 
@@ -33,7 +33,12 @@ class Segmenter:
     """
 
     def __init__(
-        self, description: Description, members: Sequence[Member], device: str = "auto", *, trust_code: bool = False
+        self,
+        description: ModelDescription,
+        members: Sequence[Member],
+        device: str = "auto",
+        *,
+        trust_code: bool = False,
     ) -> None:
         self.description = description
         self.settings = settings = description.settings
@@ -69,7 +74,7 @@ class Segmenter:
         self, case: str | os.PathLike[str] | Case, *, labels: str | None = None, channels: Sequence[str] | None = None
     ) -> Segmentation:
         """Segment a case or its folder. `labels` is the mask's scheme, and `channels` the order of numbered scans."""
-        work = Work.start(self._read(case, channels), self.settings, len(self.networks), self.device)
+        work = Inference.start(self._read(case, channels), self.settings, len(self.networks), self.device)
         for _ in range(build_view(self.settings).phases):
             work.project()
             self.forward(work)
@@ -79,9 +84,9 @@ class Segmenter:
         """The first Net0's whole-tumour probability, on the grid of the `Case`."""
         if not self.net0s:
             raise InputError("This model has one phase, and so no Net0.")
-        return locate(self.net0s[0], Work.start(self._read(case), self.settings, 1, self.device))
+        return locate(self.net0s[0], Inference.start(self._read(case), self.settings, 1, self.device))
 
-    def forward(self, work: Work) -> None:
+    def forward(self, work: Inference) -> None:
         """Replace the images in `work` with the networks' probabilities."""
         if work.locating:
             _forward_net0(self.net0s, work)
@@ -109,7 +114,7 @@ class Segmenter:
         return case
 
 
-def describe(folder: str, overrides: Mapping[str, Any]) -> Description:
+def describe(folder: str, overrides: Mapping[str, Any]) -> ModelDescription:
     """A model's description, with `predict.` settings changed."""
     description = read_description(folder)
     settings: Settings = layers.apply(description.settings, overrides)
@@ -119,14 +124,14 @@ def describe(folder: str, overrides: Mapping[str, Any]) -> Description:
     return description.model_copy(update={"settings": settings})
 
 
-def locate(net0: Network, work: Work) -> Tensor:
+def locate(net0: Network, work: Inference) -> Tensor:
     """Run phase I alone, and return Net0's whole-tumour probability."""
     work.project()
     _forward_net0([net0], work)
     return work.located()[0]
 
 
-def _forward_net0(net0s: Sequence[Network], work: Work) -> None:
+def _forward_net0(net0s: Sequence[Network], work: Inference) -> None:
     view = build_view(work.settings)
     for cube in work.cubes:
         net0 = net0s[cube.member]

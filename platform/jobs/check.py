@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from omtseg.data.find.files import MODALITIES
-from omtseg.data.find.options import Reading
-from omtseg.runs.checking import Checked, check_cases
+from omtseg.data.find.options import ReadOptions
+from omtseg.runs.checking import CheckedData, check_cases
 
 
-def check(data: str, reading: Reading = Reading(), modalities: Sequence[str] = MODALITIES) -> Checked:
+def check(data: str, reading: ReadOptions = ReadOptions(), modalities: Sequence[str] = MODALITIES) -> CheckedData:
     """Read every case in `data` with every check."""
     return check_cases(data, reading, modalities)

@@ -14,16 +14,16 @@ from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data.case import add_labels, read_case
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.data.labels import REGIONS, from_depth
 from omtseg.data.scan import Scan
 from omtseg.data.views.omt import OmtView
 from omtseg.errors import InputError
+from omtseg.infer.inference import working_mm
 from omtseg.infer.segmenter import Segmenter, find_one_case
-from omtseg.infer.work import working_mm
 from omtseg.report.cube import cube_picture
 from omtseg.report.progress import say
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 CUBE_FILES = ("cube.nii.gz", "cube.png", "quality.json")
@@ -33,8 +33,8 @@ _CUBE_LABELS = "cube_labels.nii.gz"
 def cube(
     case_folder: str,
     out: str,
-    choices: Choices = Choices(),
-    reading: Reading = Reading(),
+    configuration: Configuration = Configuration(),
+    reading: ReadOptions = ReadOptions(),
     *,
     model: str | None = None,
     trust_code: bool = False,
@@ -49,7 +49,7 @@ def cube(
     outputs.require(CUBE_FILES)
     segmenter = Segmenter.load(model, trust_code=trust_code) if model else None
     base = segmenter.settings if segmenter else Settings()
-    settings = choices.resolve(base)
+    settings = configuration.resolve(base)
     if segmenter:
         settings = layers.apply(settings, {"data": base.data.model_dump()})
     modalities = settings.data.modalities

@@ -10,7 +10,7 @@ from omtseg.jobs.evaluate import SCORE_TABLES, Evaluation, evaluate
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import train
 from omtseg.report.progress import say
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 TRAINING_PHANTOMS = 24
@@ -28,10 +28,10 @@ def demo(out: str) -> Evaluation:
     OutputFolder(cubes).require(CUBE_FILES)
     say(f"Making {TRAINING_PHANTOMS + TEST_PHANTOMS} phantoms.")
     example = _write_phantoms(outputs)
-    model = train(known, run, Choices("cpu", overrides=SETTINGS)).model
+    model = train(known, run, Configuration("cpu", overrides=SETTINGS)).model
     assert model is not None
     predict(model, unseen, masks)
-    cube(example, cubes, Choices(overrides={"omt.size": 96}), model=model)
+    cube(example, cubes, Configuration(overrides={"omt.size": 96}), model=model)
     return evaluate(masks, unseen, scores)
 
 

@@ -13,16 +13,16 @@ from omtseg.cluster.fanout import explain
 from omtseg.data import images
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles, Found
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.data.labels import check_scheme
 from omtseg.data.mask_notes import keep_record
 from omtseg.data.masks import read_note
 from omtseg.errors import InputError
 from omtseg.infer.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source, mask_path
 from omtseg.infer.earlier_mask import EarlierMask, Origin
+from omtseg.infer.inference import working_mm
 from omtseg.infer.result import Segmentation
 from omtseg.infer.segmenter import describe
-from omtseg.infer.work import working_mm
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, figure_name, recording
 from omtseg.report.figures import case_figure
@@ -155,7 +155,7 @@ def predict(
     data: str,
     out: str,
     *,
-    reading: Reading = Reading(),
+    reading: ReadOptions = ReadOptions(),
     overrides: Mapping[str, Any] | None = None,
     device: str = "auto",
     probabilities: bool = False,

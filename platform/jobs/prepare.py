@@ -1,18 +1,20 @@
 """`prepare`: write a run's first shards, ahead of training."""
 
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.models.assembly import check_settings
 from omtseg.report import recording
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import Run, remembered
 from omtseg.runs.preparing import check_disk, first_recipe, remove_damaged, shard_paths, write_shards
 from omtseg.runs.study import usable_cases, with_spacing
 
 
-def prepare(data: str, folder: str, choices: Choices = Choices(), reading: Reading = Reading()) -> list[dict[str, str]]:
+def prepare(
+    data: str, folder: str, configuration: Configuration = Configuration(), reading: ReadOptions = ReadOptions()
+) -> list[dict[str, str]]:
     """Write every usable case's phase I shard, and return the cases that failed."""
     run = Run(folder)
-    settings = choices.resolve(run.settings())
+    settings = configuration.resolve(run.settings())
     reading = remembered(reading, run.record())
     if ":" not in settings.network.name:  # a user's own class is imported only to train it
         check_settings(settings, trust_code=False)

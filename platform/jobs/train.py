@@ -8,13 +8,13 @@ from omtseg import storage
 from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.errors import InputError
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
 from omtseg.report import Status, recording
-from omtseg.runs.checking import Entry
-from omtseg.runs.choices import Choices
+from omtseg.runs.checking import CheckedCase
+from omtseg.runs.configuration import Configuration
 from omtseg.runs.fine_tuning import fine_tuning_settings, starting_model
 from omtseg.runs.fitting import capacity, check_workers
 from omtseg.runs.folder import Run, remembered
@@ -35,8 +35,8 @@ class Trained:
 def train(
     data: str,
     folder: str,
-    choices: Choices = Choices(),
-    reading: Reading = Reading(),
+    configuration: Configuration = Configuration(),
+    reading: ReadOptions = ReadOptions(),
     *,
     folds: int | None = None,
     fold: int | None = None,
@@ -57,9 +57,9 @@ def train(
     record = run.record()
     init = storage.absolute(init) if init else record.get("init_path")
     start = starting_model(run, init, record.get("init")) if init else None
-    settings = fine_tuning_settings(run, choices, start[1]) if start else choices.resolve(run.settings())
+    settings = fine_tuning_settings(run, configuration, start[1]) if start else configuration.resolve(run.settings())
     reading = remembered(reading, record)
-    trust_code = trust_code or choices.names(settings.network.name)
+    trust_code = trust_code or configuration.names(settings.network.name)
     check_settings(settings, trust_code=trust_code)
     check_workers(settings)
     init_id = start[1].id if start else None
@@ -149,7 +149,7 @@ def _conclude(
     """Score the finished folds and, if that is all of them, the test split; then save the model."""
     run = study.run
 
-    def scored(split: str, voters: list[Fold], entries: list[Entry], number: int | None) -> list[Row]:
+    def scored(split: str, voters: list[Fold], entries: list[CheckedCase], number: int | None) -> list[Row]:
         rows = score_folds(study, settings, voters, entries) if entries else []
         if study.init:
             start = study.init[1].model_copy(

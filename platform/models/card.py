@@ -2,7 +2,7 @@
 
 from omtseg.config.layers import to_yaml
 from omtseg.data.labels import REGIONS
-from omtseg.models.saved import Description
+from omtseg.models.saved import ModelDescription
 
 # By the name of the view or network that each paper introduced.
 PAPERS = {
@@ -14,7 +14,7 @@ PAPERS = {
 }
 
 
-def model_card(model: Description) -> str:
+def model_card(model: ModelDescription) -> str:
     settings, training = model.settings, model.training
     rows = [
         f"| {split} | {found.cases} | " + " | ".join(f"{found.dice[region]:.3f}" for region in REGIONS) + " |"

@@ -37,7 +37,7 @@ class Scores(BaseModel):
     dice: dict[str, float]
 
 
-class Description(BaseModel):
+class ModelDescription(BaseModel):
     format: int = FORMAT
     weights: str
     settings: Settings
@@ -66,7 +66,7 @@ def encode_members(members: Sequence[Member]) -> bytes:
     return weights.encode(groups)
 
 
-def read_description(folder: str) -> Description:
+def read_description(folder: str) -> ModelDescription:
     path = storage.join(folder, DESCRIPTION)
     try:
         values = storage.read_json(path)
@@ -78,12 +78,12 @@ def read_description(folder: str) -> Description:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} has model format {version}, and this omtseg reads up to {FORMAT}. Upgrade omtseg.")
     try:
-        return Description.model_validate({**values, "settings": stored_settings(values["settings"])})
+        return ModelDescription.model_validate({**values, "settings": stored_settings(values["settings"])})
     except (ValidationError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} does not describe a model. Copy it again from its source. {error}") from None
 
 
-def read_members(folder: str, description: Description) -> list[Member]:
+def read_members(folder: str, description: ModelDescription) -> list[Member]:
     return decode_members(weights.read(storage.join(folder, storage.name(description.weights))))
 
 
@@ -97,7 +97,7 @@ def ranked(groups: Mapping[str, Weights], prefix: str = "") -> list[Weights]:
     return [groups[name] for rank in range(len(groups)) if (name := f"{prefix}best{rank}") in groups]
 
 
-def write_model(folder: str, description: Description, data: bytes) -> None:
+def write_model(folder: str, description: ModelDescription, data: bytes) -> None:
     """The description goes last, so a reader finds the whole of the old model or of the new."""
     if not weights.is_whole(path := storage.join(folder, description.weights)):
         storage.write_bytes(path, data)

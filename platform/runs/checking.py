@@ -10,7 +10,7 @@ from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
 from omtseg.data.content import content_key, etag_key
 from omtseg.data.find.files import MODALITIES, CaseFiles
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
 from omtseg.errors import InputError
 
@@ -18,7 +18,7 @@ DIGEST_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Entry:
+class CheckedCase:
     files: CaseFiles
     key: str  # changes with the content of the case's files, and with how they are read
     version: str  # changes whenever `key` does, and needs no download
@@ -40,8 +40,8 @@ class Cache(Protocol):
 
 
 @dataclass(frozen=True)
-class Checked:
-    entries: list[Entry]
+class CheckedData:
+    entries: list[CheckedCase]
     problems: list[dict[str, str]]  # each with `case` and `message`
     duplicates: list[list[str]]
     notes: list[str]  # about files that were passed over, or chosen among several
@@ -52,8 +52,12 @@ def version_of(files: CaseFiles) -> str:
 
 
 def check_cases(
-    data: str, reading: Reading = Reading(), modalities: Sequence[str] = MODALITIES, *, cache: Cache | None = None
-) -> Checked:
+    data: str,
+    reading: ReadOptions = ReadOptions(),
+    modalities: Sequence[str] = MODALITIES,
+    *,
+    cache: Cache | None = None,
+) -> CheckedData:
     """List the cases in `data` and every problem. With a `cache`, cases get keys, and none is read twice."""
     found = reading.find(data, modalities)
     versions = dict.fromkeys((files.name for files in found.cases), "")
@@ -72,12 +76,14 @@ def check_cases(
             cache.add(versions[result.summary.name], result)
 
     entries = [
-        Entry(files, key=results[files.name].key, version=versions[files.name], summary=results[files.name].summary)
+        CheckedCase(
+            files, key=results[files.name].key, version=versions[files.name], summary=results[files.name].summary
+        )
         for files in found.cases
     ]
     problems = [{"case": problem.case, "message": problem.message} for problem in found.problems]
     problems += [{"case": entry.files.name, "message": text} for entry in entries for text in entry.summary.problems]
-    return Checked(entries, problems, find_duplicates(entry.summary for entry in entries), found.notes)
+    return CheckedData(entries, problems, find_duplicates(entry.summary for entry in entries), found.notes)
 
 
 def _version_if_readable(files: CaseFiles) -> str:

@@ -4,8 +4,8 @@ from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
-from omtseg.models.saved import Description, read_description
-from omtseg.runs.choices import Choices
+from omtseg.models.saved import ModelDescription, read_description
+from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
 
 FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
@@ -14,7 +14,7 @@ FIXED_BY_INIT = ("data.", "network.", "view.name", "view.phases", "view.spacing_
 INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas")
 
 
-def starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, Description]:
+def starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, ModelDescription]:
     if init.rstrip("/") == run.path("model"):
         raise InputError(f"{init} is this run's own model. Fine-tune it into a new RUN folder.")
     model = read_description(init)
@@ -28,7 +28,7 @@ def starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, De
     return init, model
 
 
-def fine_tuning_settings(run: Run, choices: Choices, model: Description) -> Settings:
+def fine_tuning_settings(run: Run, configuration: Configuration, model: ModelDescription) -> Settings:
     """The model's settings with gentler rates. A preset may bring its schedule, but not its preprocessing."""
     own = model.settings
     inherited = {key: value for key, value in layers.flatten(own.model_dump()).items() if key.startswith(INHERITED)}
@@ -38,7 +38,7 @@ def fine_tuning_settings(run: Run, choices: Choices, model: Description) -> Sett
     defaults = layers.flatten(Settings().model_dump())
     anew = {key: value for key, value in defaults.items() if key.startswith(("split.", *PLACEMENT_KEYS))}
     stored = run.settings() if run.record().get("training") else None
-    settings = choices.resolve(stored or layers.apply(own, inherited, anew), over_preset=inherited)
+    settings = configuration.resolve(stored or layers.apply(own, inherited, anew), over_preset=inherited)
     if fixed := [key for key in layers.differences(own, settings) if key.startswith(FIXED_BY_INIT)]:
         raise InputError(f"Fine-tuning keeps the starting model's {', '.join(fixed)}. Leave that out of the settings.")
     return settings

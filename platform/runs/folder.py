@@ -9,7 +9,7 @@ from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.config.stored import stored_settings
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.errors import InputError
 from omtseg.storage.outputs import OutputFolder
 
@@ -105,7 +105,7 @@ class Run:
         storage.write_json(self.path("run.json"), record | options)
 
 
-def remembered(reading: Reading, record: dict[str, Any]) -> Reading:
+def remembered(reading: ReadOptions, record: dict[str, Any]) -> ReadOptions:
     """What the user said about the files before holds until they say otherwise."""
     channels = reading.channels or tuple(record.get("channels") or ()) or None
-    return Reading(reading.labels or record.get("labels"), channels, reading.trust)
+    return ReadOptions(reading.labels or record.get("labels"), channels, reading.trust)

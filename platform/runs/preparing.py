@@ -14,13 +14,13 @@ from omtseg.config.stored import hashed_values
 from omtseg.data.case import read_case
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
+from omtseg.infer.inference import Inference, working_mm
 from omtseg.infer.segmenter import locate
-from omtseg.infer.work import Work, working_mm
 from omtseg.models import weights
 from omtseg.models.assembly import Network, loaded
 from omtseg.models.devices import one_thread
 from omtseg.report import Status
-from omtseg.runs.checking import Entry, version_of
+from omtseg.runs.checking import CheckedCase, version_of
 from omtseg.runs.folder import Run
 from omtseg.runs.study import note
 from omtseg.storage.keys import key_of
@@ -63,12 +63,12 @@ class Recipe:
 
 @dataclass(frozen=True)
 class _Task:
-    entry: Entry
+    entry: CheckedCase
     path: str
     validation: bool
 
 
-def shard_paths(run: Run, recipe: Recipe, entries: Sequence[Entry], *, validation: bool) -> tuple[str, ...]:
+def shard_paths(run: Run, recipe: Recipe, entries: Sequence[CheckedCase], *, validation: bool) -> tuple[str, ...]:
     folder = run.shards(recipe.key(validation=validation))
     return tuple(storage.join(folder, f"{entry.key}.parquet") for entry in entries)
 
@@ -91,7 +91,7 @@ def _keep_if_whole(path: str) -> bool:
 
 
 def write_shards(
-    run: Run, recipe: Recipe, training: Sequence[Entry], validation: Sequence[Entry] = ()
+    run: Run, recipe: Recipe, training: Sequence[CheckedCase], validation: Sequence[CheckedCase] = ()
 ) -> list[dict[str, str]]:
     """Write the shards that are missing, and return the cases that failed."""
     tasks = {}
@@ -121,7 +121,7 @@ def _write_shard(run: Run, recipe: Recipe, task: _Task) -> dict[str, str] | None
             case = read_case(files, settings.data.modalities, with_labels=True, working_mm=working_mm(settings))
             if version_of(files) != task.entry.version:
                 raise InputError("its files changed while the run was reading them. Run the command again.")
-            work = Work.start(case, settings, members=1)
+            work = Inference.start(case, settings, members=1)
             located = None
             if recipe.net0 is not None:
                 located = locate(_net0(recipe.net0, settings.model_dump_json(), recipe.trust_code), work)
@@ -149,7 +149,7 @@ def first_recipe(settings: Settings) -> Recipe:
     return Recipe(settings, for_net0=build_view(settings).phases == 2)
 
 
-def estimate_bytes(settings: Settings, entry: Entry, *, focused: bool) -> int:
+def estimate_bytes(settings: Settings, entry: CheckedCase, *, focused: bool) -> int:
     """One shard's size, a little over. Cubes are all brain and hardly compress; a box is mostly background."""
     view = build_view(settings)
     point_bytes = 2 * len(settings.data.modalities)
@@ -162,7 +162,7 @@ def estimate_bytes(settings: Settings, entry: Entry, *, focused: bool) -> int:
     return int(max(stored, (point_bytes + 12) * points))  # a validation shard also holds its map
 
 
-def check_disk(run: Run, settings: Settings, entries: Sequence[Entry], folds: int, status: Status) -> None:
+def check_disk(run: Run, settings: Settings, entries: Sequence[CheckedCase], folds: int, status: Status) -> None:
     """Refuse unless the missing phase I shards fit, with the phase II shards of `folds` folds."""
     recipe = first_recipe(settings)
     written = {

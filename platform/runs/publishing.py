@@ -13,14 +13,14 @@ from omtseg.config.settings import Settings
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import REGIONS
+from omtseg.infer.inference import working_mm
 from omtseg.infer.result import Segmentation
-from omtseg.infer.work import working_mm
 from omtseg.models import saved, weights
 from omtseg.models.card import model_card
-from omtseg.models.saved import Description, Scores, Training
+from omtseg.models.saved import ModelDescription, Scores, Training
 from omtseg.report.figures import case_figure
 from omtseg.report.progress import say
-from omtseg.runs.checking import Entry
+from omtseg.runs.checking import CheckedCase
 from omtseg.runs.folder import Run
 from omtseg.runs.segmenting import Row, Segmenting
 from omtseg.runs.stages import Fold
@@ -56,7 +56,7 @@ class _Scoring(Segmenting):
         return {"case": case.name, **scores, "doubt": result.row["doubt"]}
 
 
-def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[Description, bytes]:
+def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[ModelDescription, bytes]:
     """The model that averages `folds`, and its weights file."""
     members = [fold.member() for fold in folds]
     data = saved.encode_members(members)
@@ -65,7 +65,7 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[D
     fingerprints = {entry.summary.fingerprint or "" for fold in folds for entry in study.training(fold.number)}
     earlier = study.init[1] if study.init else None
     schemes = {entry.summary.scheme for entry in trained} - {None}
-    description = Description(
+    description = ModelDescription(
         weights=weights.file_name(data),
         settings=settings,
         labels=str(schemes.pop()) if len(schemes) == 1 else POOLED_SCHEME,
@@ -82,7 +82,7 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[D
 
 
 def score_folds(
-    study: Study, settings: Settings, folds: Sequence[Fold], entries: Sequence[Entry], *, figures: bool = True
+    study: Study, settings: Settings, folds: Sequence[Fold], entries: Sequence[CheckedCase], *, figures: bool = True
 ) -> list[Row]:
     """Dice on the original grid of the model that averages `folds`, with voting and clean-up, for each case."""
     description, data = assemble(study, settings, folds)
@@ -90,7 +90,13 @@ def score_folds(
 
 
 def score_model(
-    study: Study, folder: str, model: Description, entries: Sequence[Entry], data: bytes | None = None, *, figures: bool
+    study: Study,
+    folder: str,
+    model: ModelDescription,
+    entries: Sequence[CheckedCase],
+    data: bytes | None = None,
+    *,
+    figures: bool,
 ) -> list[Row]:
     """Score a model once; later calls read the result. `data` is its weights file, if that is not yet in `folder`."""
     run = study.run
@@ -115,7 +121,7 @@ def mean_scores(rows: Sequence[Row], prefix: str = "") -> Scores:
     return Scores(cases=len(rows), dice=dice)
 
 
-def publish(run: Run, description: Description, data: bytes) -> None:
+def publish(run: Run, description: ModelDescription, data: bytes) -> None:
     """Keep the model for good under models/<id>, and make RUN/model a copy of it. Damaged files of it are mended."""
     earlier = _description_in(run, "model")
     if earlier and earlier.id != description.id:
@@ -133,14 +139,14 @@ def publish(run: Run, description: Description, data: bytes) -> None:
         storage.remove(run.path("model", storage.name(earlier.weights)))
 
 
-def _description_in(run: Run, name: str) -> Description | None:
+def _description_in(run: Run, name: str) -> ModelDescription | None:
     """None where there is none, or only a damaged one. Other JSON of that name is refused, and so left alone."""
     if run.read_rebuildable(name, saved.DESCRIPTION) is None:
         return None
     return saved.read_description(run.path(name))
 
 
-def _archive(run: Run, earlier: Description) -> None:
+def _archive(run: Run, earlier: ModelDescription) -> None:
     """Complete models/<id> from RUN/model, which a user may have put there, before it is replaced."""
     for name in (storage.name(earlier.weights), saved.CARD, saved.DESCRIPTION):
         source, kept = run.path("model", name), run.path("models", earlier.id, name)

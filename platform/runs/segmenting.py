@@ -12,10 +12,10 @@ from omtseg.cluster.fanout import LOST, Step, explain, fan_out, stream, uses_ray
 from omtseg.data.case import Case
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.views import build_view
+from omtseg.infer.inference import Inference
 from omtseg.infer.result import Segmentation, finish
 from omtseg.infer.segmenter import Segmenter
-from omtseg.infer.work import Work
-from omtseg.models.saved import Description, read_members
+from omtseg.models.saved import ModelDescription, read_members
 from omtseg.storage import StorageError
 
 Row = dict[str, Any]
@@ -26,7 +26,7 @@ class Segmenting(ABC):
     """A job says what happens before and after the networks. Each case ends as one row."""
 
     model: str
-    description: Description
+    description: ModelDescription
     device: str
     trust_code: bool
     labels: str | None
@@ -76,7 +76,7 @@ class Segmenting(ABC):
             begun = self.begin(files)
             if isinstance(begun, dict):
                 return begun
-            work = Work.start(begun[0], self.description.settings, self.description.members, device)
+            work = Inference.start(begun[0], self.description.settings, self.description.members, device)
             return _State(files, work, begun[1], time.monotonic() - started)
         except Exception as error:  # one bad case never stops a batch
             return _blamed(files, error)
@@ -101,7 +101,7 @@ class Segmenting(ABC):
 @dataclass
 class _State:
     files: CaseFiles
-    work: Work
+    work: Inference
     carried: Any
     seconds: float
 
@@ -120,5 +120,5 @@ def _failed(files: CaseFiles, message: str) -> Row:
 @lru_cache(maxsize=1)
 def _loaded(folder: str, description_json: str, device: str, trust_code: bool) -> Segmenter:
     """Each process loads the networks once."""
-    description = Description.model_validate_json(description_json)
+    description = ModelDescription.model_validate_json(description_json)
     return Segmenter(description, read_members(folder, description), device, trust_code=trust_code)

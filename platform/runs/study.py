@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.data.splits import Splits, make_splits
 from omtseg.data.views import build_view
 from omtseg.errors import InputError
-from omtseg.models.saved import Description
+from omtseg.models.saved import ModelDescription
 from omtseg.report import Status
 from omtseg.report.progress import say
-from omtseg.runs.checking import Entry, check_cases
+from omtseg.runs.checking import CheckedCase, check_cases
 from omtseg.runs.folder import Run
 from omtseg.runs.survey_cache import SurveyCache, etag_names
 
@@ -24,25 +24,25 @@ MOST_LISTED = 20
 @dataclass(frozen=True)
 class Study:
     run: Run
-    entries: dict[str, Entry]
+    entries: dict[str, CheckedCase]
     splits: Splits
     trust_code: bool = False
-    init: tuple[str, Description] | None = None  # the model to fine-tune, and its folder
+    init: tuple[str, ModelDescription] | None = None  # the model to fine-tune, and its folder
     skip_bad: bool = False
     # Why a case gave no shard, by (case, fold, whether for Net0). It grows as the stages run.
     unprepared: dict[tuple[str, int | None, bool], str] = field(default_factory=dict)
     sound_networks: set[str] = field(default_factory=set)  # the keys of those whose files this command has verified
 
-    def training(self, fold: int | None) -> list[Entry]:
+    def training(self, fold: int | None) -> list[CheckedCase]:
         return self._ordered(self.splits.train(fold))
 
-    def validation(self, fold: int | None) -> list[Entry]:
+    def validation(self, fold: int | None) -> list[CheckedCase]:
         return self._unseen(self.splits.validation(fold))
 
-    def test(self) -> list[Entry]:
+    def test(self) -> list[CheckedCase]:
         return self._unseen(self.splits.test)
 
-    def fitted_on(self, fold: int | None, for_net0: bool) -> tuple[list[Entry], list[Entry]]:
+    def fitted_on(self, fold: int | None, for_net0: bool) -> tuple[list[CheckedCase], list[CheckedCase]]:
         """One network's training and validation cases."""
         training, validation = (
             [entry for entry in part if (entry.files.name, fold, for_net0) not in self.unprepared]
@@ -50,12 +50,12 @@ class Study:
         )
         return training, validation
 
-    def _unseen(self, names: Sequence[str]) -> list[Entry]:
+    def _unseen(self, names: Sequence[str]) -> list[CheckedCase]:
         """A case on which the starting model was trained cannot score its successor."""
         seen = set(self.init[1].training.fingerprints if self.init else ())
         return [entry for entry in self._ordered(names) if entry.summary.fingerprint not in seen]
 
-    def _ordered(self, names: Sequence[str]) -> list[Entry]:
+    def _ordered(self, names: Sequence[str]) -> list[CheckedCase]:
         """By content, so that renaming a case changes nothing."""
         return sorted((self.entries[name] for name in names), key=lambda entry: (entry.summary.fingerprint, entry.key))
 
@@ -72,7 +72,9 @@ def listed(failures: Sequence[dict[str, str]]) -> str:
     return "".join(f"\n  {line}" for line in lines[:MOST_LISTED] + more)
 
 
-def usable_cases(data: str, run: Run, settings: Settings, reading: Reading, status: Status) -> dict[str, Entry]:
+def usable_cases(
+    data: str, run: Run, settings: Settings, reading: ReadOptions, status: Status
+) -> dict[str, CheckedCase]:
     """The cases that can be trained on. Every other one is added to `status.failures`."""
     modalities = settings.data.modalities
     cache = SurveyCache(run, modalities, reading.trust)
@@ -110,14 +112,14 @@ def open_study(
     data: str,
     run: Run,
     settings: Settings,
-    reading: Reading,
+    reading: ReadOptions,
     status: Status,
     *,
     folds: int = 0,
     splits_file: str | None = None,
     skip_bad: bool = False,
     trust_code: bool = False,
-    init: tuple[str, Description] | None = None,
+    init: tuple[str, ModelDescription] | None = None,
 ) -> Study:
     """Check the cases, and split them as the run did before."""
     entries = usable_cases(data, run, settings, reading, status)
@@ -155,7 +157,7 @@ def save_splits(study: Study) -> None:
     storage.write_json(study.run.path("splits.json"), study.splits.model_dump(mode="json"))
 
 
-def with_spacing(settings: Settings, entries: Sequence[Entry]) -> Settings:
+def with_spacing(settings: Settings, entries: Sequence[CheckedCase]) -> Settings:
     """Fix the spacing of a view that has one: the median of the cases' finest sides."""
     if settings.view.spacing_mm or build_view(settings).magnifies:
         return settings

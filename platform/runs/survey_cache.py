@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter, ValidationError
 
 from omtseg import storage
-from omtseg.runs.checking import Entry, Surveyed
+from omtseg.runs.checking import CheckedCase, Surveyed
 from omtseg.runs.folder import Run
 from omtseg.storage.keys import key_of
 
@@ -45,7 +45,7 @@ class SurveyCache:
             self._due = time.monotonic() + max(SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
 
 
-def etag_names(run: Run, entries: list[Entry]) -> dict[str, str]:
+def etag_names(run: Run, entries: list[CheckedCase]) -> dict[str, str]:
     """The names that the first release gave to cases on S3, by their content. Its stages are named after them.
 
     It hashed ETags. They are noted here while they still hold, so that the scans can be moved afterwards.

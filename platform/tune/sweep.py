@@ -7,12 +7,12 @@ from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.config.stored import hashed_values
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.errors import InputError
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, recording
 from omtseg.report.progress import say
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.runs.fitting import capacity, check_workers
 from omtseg.runs.folder import PLACEMENT_KEYS, Run, remembered
 from omtseg.runs.preparing import check_disk
@@ -39,8 +39,8 @@ def tune(
     data: str,
     folder: str,
     space: str,
-    choices: Choices = Choices(),
-    reading: Reading = Reading(),
+    configuration: Configuration = Configuration(),
+    reading: ReadOptions = ReadOptions(),
     *,
     search: str | None = None,
     trials: int | None = None,
@@ -58,12 +58,12 @@ def tune(
         at_once: the most trials that run side by side. By default, as many as the cluster can train, up to 8.
     """
     run = Run(folder)
-    settings = choices.resolve(run.settings())
+    settings = configuration.resolve(run.settings())
     reading = remembered(reading, run.record())
     plan = Search.of(read_space(space), search, trials, seed)
     if at_once is not None and at_once < 1:
         raise InputError(f"--at-once must be at least 1, not {at_once}.")
-    trust_code = trust_code or choices.names(settings.network.name)
+    trust_code = trust_code or configuration.names(settings.network.name)
     variants = _checked(settings, plan, trust_code)
     if run.record().get("init") or (run.read("splits.json") or {}).get("folds"):
         raise InputError(f"{run.folder} is fine-tuned or cross-validated, and a sweep is neither. Choose a new RUN.")

@@ -69,10 +69,10 @@ def impossible_requests(data, model, scratch):
 
     three = {"train.workers": 3, "train.batch": 3, "net0.batch": 3}
     for job, asked in [
-        (partial(train, choices=tiny(three)), r"3 worker\(s\) of 1 CPU.* only 2"),
-        (partial(train, choices=tiny({"train.cpus": 2})), r"2 CPU.* only 0"),
-        (partial(train, choices=tiny({"train.device": "cuda"})), r"1 GPU.* only 0"),
-        (partial(tune, space="dilation", choices=tiny(three)), r"3 worker.* only 2"),
+        (partial(train, configuration=tiny(three)), r"3 worker\(s\) of 1 CPU.* only 2"),
+        (partial(train, configuration=tiny({"train.cpus": 2})), r"2 CPU.* only 0"),
+        (partial(train, configuration=tiny({"train.device": "cuda"})), r"1 GPU.* only 0"),
+        (partial(tune, space="dilation", configuration=tiny(three)), r"3 worker.* only 2"),
         (partial(predict, model, device="cuda"), r"1 GPU.* only 0"),
     ]:
         with pytest.raises(InputError, match=asked):

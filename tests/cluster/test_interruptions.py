@@ -116,7 +116,7 @@ def test_a_long_outage_is_waited_for_once_and_blames_no_case(phantoms, unbroken,
 
     monkeypatch.setattr("omtseg.data.images.nifti.read", down)
     job, *inputs = {
-        "train": (partial(train, choices=SETTINGS), phantoms),
+        "train": (partial(train, configuration=SETTINGS), phantoms),
         "predict": (predict, unbroken / "run/model", phantoms),
         "evaluate": (evaluate, unbroken / "masks", phantoms),
     }[command]

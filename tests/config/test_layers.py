@@ -7,11 +7,11 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
 from omtseg.models.assembly import check_settings
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 
 
 def resolved(*overrides, preset="cpu", config=None):
-    return Choices(preset, config and str(config), overrides).resolve()
+    return Configuration(preset, config and str(config), overrides).resolve()
 
 
 @pytest.mark.parametrize("name", layers.preset_names())
@@ -69,7 +69,7 @@ def test_on_a_cluster_the_preset_must_be_named(monkeypatch):
     monkeypatch.delenv("OMTSEG_NO_RAY")
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
     with pytest.raises(InputError, match="--preset"):
-        Choices().resolve()
+        Configuration().resolve()
 
 
 def test_the_manual_lists_every_setting():

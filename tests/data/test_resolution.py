@@ -15,7 +15,7 @@ from omtseg.data.case import read_case
 from omtseg.data.images.resolution import block_means, block_steps, refined_labels
 from omtseg.data.labels import from_depth
 from omtseg.data.survey import fingerprint
-from omtseg.infer.work import working_mm
+from omtseg.infer.inference import working_mm
 from tests.data.cases import only_files, write_case
 
 STEPS = st.tuples(*[st.integers(1, 4)] * 3)

@@ -7,7 +7,7 @@ import SimpleITK
 
 from omtseg import storage
 from omtseg.data.case import read_case
-from omtseg.data.find.options import Reading
+from omtseg.data.find.options import ReadOptions
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
@@ -112,7 +112,7 @@ def test_a_mask_that_is_not_ours_to_replace_is_left_alone(run_predict, tmp_path,
 
 def test_probabilities_and_another_scheme_on_request(run_predict, tmp_path):
     run_predict()
-    row = run_predict(probabilities=True, reading=Reading(labels="brats2021"))["a"]
+    row = run_predict(probabilities=True, reading=ReadOptions(labels="brats2021"))["a"]
     mask = np.asarray(nibabel.load(tmp_path / "out/a.nii.gz").dataobj)
     probabilities = nibabel.load(tmp_path / "out/probabilities/a_probabilities.nii.gz").get_fdata()
     assert set(np.unique(mask)) <= {0, 1, 2, 4}
@@ -137,7 +137,7 @@ def test_evaluate_knows_a_training_case_under_another_name(run_predict, phantoms
 def test_no_option_lets_a_mask_replace_its_scan(trained_run, tmp_path):
     phantom = make_phantom(1)
     nibabel.save(nibabel.Nifti1Image(np.moveaxis(phantom.image, 0, -1), phantom.affine), tmp_path / "p1.nii.gz")
-    before, reading = (tmp_path / "p1.nii.gz").read_bytes(), Reading(channels=("flair", "t1", "t1ce", "t2"))
+    before, reading = (tmp_path / "p1.nii.gz").read_bytes(), ReadOptions(channels=("flair", "t1", "t1ce", "t2"))
     with pytest.raises(InputError, match="one of the input files"):
         predict(str(trained_run / "model"), str(tmp_path), str(tmp_path), reading=reading, overwrite=True)
     assert (tmp_path / "p1.nii.gz").read_bytes() == before
@@ -164,12 +164,12 @@ def test_a_worker_that_cannot_see_the_output_folder_ends_the_job(run_predict, mo
     "edit, with_records", [(edit_with_nibabel, True), (edit_with_itk, True), (edit_with_itk, False)]
 )
 def test_a_corrected_mask_stays_and_has_its_own_volumes(run_predict, tmp_path, edit, with_records):
-    first, path = run_predict(reading=Reading(labels="msd"))["a"], tmp_path / "out/a.nii.gz"
+    first, path = run_predict(reading=ReadOptions(labels="msd"))["a"], tmp_path / "out/a.nii.gz"
     edit(path, erase_a_little)
     if not with_records:
         shutil.rmtree(tmp_path / "out/.omtseg")
     before, voxels = path.read_bytes(), voxels_of(path)
-    assert run_predict(reading=Reading(labels="msd"))["a"]["status"] == "corrected"
+    assert run_predict(reading=ReadOptions(labels="msd"))["a"]["status"] == "corrected"
     row = saved_rows(tmp_path)["a"]
     assert (row["status"], row["labels"], row["doubt"], row["model"]) == ("corrected", "msd", "", first["model"])
     volumes = [float(row[column]) for column in ("wt_ml", "tc_ml", "et_ml")]
@@ -184,7 +184,7 @@ def test_the_scheme_and_a_training_case_are_known_after_itk(trained_run, phantom
     validated = {row["case"] for row in read_csv(str(trained_run / "validation.csv"))}
     case = next(folder for folder in sorted(phantoms.iterdir()) if folder.is_dir() and folder.name not in validated)
     truth, masks = shutil.copytree(case, tmp_path / "truth" / case.name), tmp_path / "masks"
-    predict(str(trained_run / "model"), str(truth), str(masks), reading=Reading(labels="msd"))
+    predict(str(trained_run / "model"), str(truth), str(masks), reading=ReadOptions(labels="msd"))
     path = masks / f"{case.name}.nii.gz"
     if way == "moved away":
         masks = tmp_path / "elsewhere"

@@ -11,7 +11,7 @@ from omtseg.infer import Segmenter
 from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
 from omtseg.runs import checking
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.storage.tables import read_csv
 from omtseg.training import shards
 from omtseg.training.trainer import DivergedError, Trainer
@@ -128,13 +128,13 @@ def test_an_unfinished_network_takes_the_lower_rate_and_batch_that_errors_advise
         train(*arguments, tiny({"train.learning_rate": 1e30}))
     kept = {path: path.stat().st_mtime_ns for path in [*tmp_path.rglob("*.parquet"), *tmp_path.rglob("weights-*")]}
     with pytest.raises(InputError, match=r"but net0\.batch was 2 and is now 1\. Leave"):
-        train(*arguments, Choices(overrides=["net0.batch=1", "train.batch=1"]))
-    model = train(*arguments, Choices(overrides=["train.learning_rate=0.01", "train.batch=1"])).model
+        train(*arguments, Configuration(overrides=["net0.batch=1", "train.batch=1"]))
+    model = train(*arguments, Configuration(overrides=["train.learning_rate=0.01", "train.batch=1"])).model
     assert Segmenter.load(model).settings.train.learning_rate == 0.01
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert set(tmp_path.rglob("*.parquet")) <= kept.keys()
     with pytest.raises(InputError, match="keeps the settings"):
-        train(*arguments, Choices(overrides=["train.batch=2"]))
+        train(*arguments, Configuration(overrides=["train.batch=2"]))
 
 
 def test_a_users_files_in_a_run_are_kept(phantoms, run):

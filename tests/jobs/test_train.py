@@ -14,7 +14,7 @@ from omtseg.jobs.clean import clean
 from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
 from omtseg.models.networks import NETWORKS
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.storage.tables import read_csv
 from tests.tiny import tiny
 
@@ -43,7 +43,7 @@ def smallest(preset):
         "network.widths": widths,
     }
     small |= {"net0.epochs": 1, "train.epochs": 1, "train.samples_per_case": 1, "train.device": "cpu"}
-    return Choices(preset, overrides=small | ({"omt.mesh_mm": 16} if preset == "resunet-omt" else {}))
+    return Configuration(preset, overrides=small | ({"omt.mesh_mm": 16} if preset == "resunet-omt" else {}))
 
 
 @pytest.mark.parametrize("preset", layers.preset_names())
@@ -92,7 +92,7 @@ def test_prepare_skips_what_exists_and_rebuilds_what_is_cut_or_stale(data, tmp_p
     assert len(after) == 7
     assert {path for path in before if after[path] != before[path]} <= {cut}
     for count, change in enumerate(["net0.gammas=1.5", "omt.size=24", "data.scaling=minmax"], 1):
-        prepare(str(data), str(run), Choices(overrides=[change]))
+        prepare(str(data), str(run), Configuration(overrides=[change]))
         assert len(stamps(run, "*.parquet")) == 7 + 6 * count
 
 
@@ -114,7 +114,7 @@ def test_a_finished_run_repeats_nothing_and_keeps_its_settings(phantoms, trained
     train(str(phantoms), str(run))
     assert stamps(run, "*.safetensors") | stamps(run, "*.parquet") == before
     with pytest.raises(InputError, match=r"omt\.blur was 5\.0 and is now 9"):
-        train(str(phantoms), str(run), Choices(overrides=["omt.blur=9"]))
+        train(str(phantoms), str(run), Configuration(overrides=["omt.blur=9"]))
 
 
 def test_new_cases_reuse_shards_move_nobody_and_keep_the_earlier_model(data, tmp_path):
@@ -148,14 +148,14 @@ def learned(run):
 
 @pytest.mark.parametrize("kind", ["split", "fine-tuning", "folds"])
 def test_no_held_out_label_reaches_training(data, tmp_path, kind):
-    choices, options = tiny({"split.test": 0.2}), {"folds": 2} if kind == "folds" else {}
+    configuration, options = tiny({"split.test": 0.2}), {"folds": 2} if kind == "folds" else {}
     if kind == "fine-tuning":
         for seed in range(4):
             write_phantom(str(tmp_path / "other" / f"p{seed}"), make_phantom(30 + seed))
         options = {"init": train(str(tmp_path / "other"), str(tmp_path / "start"), tiny()).model}
 
     def outcome(name):
-        train(str(data), str(tmp_path / name), choices, **options)
+        train(str(data), str(tmp_path / name), configuration, **options)
         losses, net0 = learned(tmp_path / name)
         return [row for row in losses if row[0] != "1"], net0[: len(net0) // options.get("folds", 1)]
 
@@ -195,8 +195,10 @@ def test_fine_tuning_continues_both_phases_and_scores_before_and_after(trained_r
         write_phantom(str(tmp_path / "data" / f"p{seed}"), make_phantom(30 + seed))
     arguments = (str(tmp_path / "data"), str(tmp_path / "run"))
     with pytest.raises(InputError, match=r"keeps the starting model's data\.scaling"):
-        train(*arguments, Choices(overrides=["data.scaling=minmax"]), init=str(trained_run / "model"))
-    result = train(*arguments, Choices(overrides=["net0.epochs=1", "train.epochs=1"]), init=str(trained_run / "model"))
+        train(*arguments, Configuration(overrides=["data.scaling=minmax"]), init=str(trained_run / "model"))
+    result = train(
+        *arguments, Configuration(overrides=["net0.epochs=1", "train.epochs=1"]), init=str(trained_run / "model")
+    )
     assert min(scores.dice["WT"] for scores in result.scores.values()) > 0.6
     assert set(result.scores) == {"validation", "validation before fine-tuning"}
     assert all(float(row["dice_WT"]) > 0.5 for row in read_csv(str(tmp_path / "run/history.csv")))
@@ -283,7 +285,7 @@ def test_fine_tuning_with_a_preset_is_gentle_validated_and_repeatable(phantoms, 
         write_phantom(str(tmp_path / "data" / f"p{seed}"), make_phantom(30 + seed))
     (tmp_path / "c.yaml").write_text("preset: cpu\nnet0.epochs: 1\ntrain.epochs: 1\npredict.orientations: 1")
     for name, config in (("named", str(tmp_path / "c.yaml")), ("inherited", None)):
-        arguments = (str(tmp_path / "data"), str(tmp_path / name), Choices(config=config))
+        arguments = (str(tmp_path / "data"), str(tmp_path / name), Configuration(config=config))
         result = train(*arguments, init=start)
         assert "validation before fine-tuning" in result.scores
         assert train(*arguments, init=start) == result

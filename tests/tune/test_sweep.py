@@ -16,7 +16,7 @@ from omtseg.data.splits import Splits
 from omtseg.errors import InputError
 from omtseg.jobs.train import train
 from omtseg.runs import preparing, publishing, stages
-from omtseg.runs.choices import Choices
+from omtseg.runs.configuration import Configuration
 from omtseg.storage.tables import read_csv
 from omtseg.tune.sweep import tune
 from omtseg.tune.trial import Experiment, Trial
@@ -75,7 +75,7 @@ def test_asha_stops_the_trial_that_falls_behind(swept):
 def test_best_yaml_trains_the_model_that_was_scored(phantoms, swept, tmp_path):
     best = max(float(row["dice"] or 0) for row in read_csv(str(swept / "trials.csv")))
     trained = train(
-        str(phantoms), str(tmp_path), Choices(config=str(swept / "best.yaml"), overrides=["train.device=cpu"])
+        str(phantoms), str(tmp_path), Configuration(config=str(swept / "best.yaml"), overrides=["train.device=cpu"])
     )
     assert best > 0.05
     assert fmean(trained.scores["validation"].dice.values()) == pytest.approx(best, abs=1e-4)
@@ -83,7 +83,7 @@ def test_best_yaml_trains_the_model_that_was_scored(phantoms, swept, tmp_path):
 
 def test_the_best_trial_is_published_without_training_again(phantoms, swept, tmp_path, work):
     shutil.copytree(swept, run := tmp_path / "run")
-    assert train(str(phantoms), str(run), Choices(config=str(run / "best.yaml"))).model
+    assert train(str(phantoms), str(run), Configuration(config=str(run / "best.yaml"))).model
     assert not work["fitted"]
 
 
@@ -144,8 +144,8 @@ def test_a_changed_scan_is_swept_afresh(phantoms, swept, space, tmp_path, work):
 
 
 def test_a_loss_sweep_prepares_nothing_twice_and_leaves_the_test_split_alone(phantoms, space, tmp_path, work):
-    choices = tiny({"split.test": 0.2})
-    tune(str(phantoms), str(tmp_path), space("loss.dice: {grid: [0.5, 2]}"), choices, early_stopping=False)
+    configuration = tiny({"split.test": 0.2})
+    tune(str(phantoms), str(tmp_path), space("loss.dice: {grid: [0.5, 2]}"), configuration, early_stopping=False)
     splits = Splits.model_validate(storage.read_json(str(tmp_path / "splits.json")))
     assert work["fitted"] == ["net0", "main", "main"]
     assert len(work["shards"]) == len(set(work["shards"])) == 2 * (6 - len(splits.test))
@@ -161,8 +161,8 @@ def test_a_dilation_sweep_trains_net0_once_and_can_be_extended(phantoms, tmp_pat
 
 
 def test_sequences_can_be_swept(phantoms, space, tmp_path):
-    choices = tiny({"view.phases": 1, "train.epochs": 1, "data.modalities": ["flair"]})
-    result = tune(str(phantoms), str(tmp_path), space("data.modalities: {grid: [[flair], [flair, t2]]}"), choices)
+    configuration = tiny({"view.phases": 1, "train.epochs": 1, "data.modalities": ["flair"]})
+    result = tune(str(phantoms), str(tmp_path), space("data.modalities: {grid: [[flair], [flair, t2]]}"), configuration)
     assert [row["status"] for row in result.rows] == ["finished", "finished"]
 
 

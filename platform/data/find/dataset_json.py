@@ -21,19 +21,19 @@ _DEPTH_OF_NAME = (
 
 
 @dataclass(frozen=True)
-class Description:
+class DatasetJson:
     channels: tuple[str, ...] | None = None
     scheme: str | None = None
     lists_labels: bool = False
 
 
-def read_description(path: str) -> Description:
+def read_dataset_json(path: str) -> DatasetJson:
     """Whatever the file states unambiguously. The rest is None, and is left to --channels and --labels."""
     content = storage.read_json(path)
     if not isinstance(content, dict):
-        return Description()
+        return DatasetJson()
     labels = content.get("labels")
-    return Description(
+    return DatasetJson(
         _channels(content.get("channel_names") or content.get("modality")), _scheme(labels), bool(labels)
     )
 

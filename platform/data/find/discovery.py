@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from omtseg import storage
 from omtseg.data.find import dataset_json, layout, names, own_files, releases
-from omtseg.data.find.dataset_json import Description
+from omtseg.data.find.dataset_json import DatasetJson
 from omtseg.data.find.files import MODALITIES, CaseFiles, Found, Problem
 from omtseg.data.find.layout import UNNAMED, Group
 from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
@@ -148,7 +148,7 @@ class _Folder:
             beside = storage.join(storage.parent(self.root), dataset_json.FILE_NAME)
             if storage.exists(beside):
                 self._descriptions.setdefault(self.root, beside)
-        self._read = functools.cache(dataset_json.read_description)
+        self._read = functools.cache(dataset_json.read_dataset_json)
 
     def leave_out(self, paths: set[str]) -> None:
         self.listing = {path: parts for path, parts in self.listing.items() if path not in paths}
@@ -312,13 +312,13 @@ class _Folder:
             raise InputError(f"{scan} has more channels beside it than {','.join(order)}. List them all in --channels.")
         return {role: group.files[str(at)] for at, role in enumerate(order) if str(at) in group.files}, None
 
-    def _description(self, path: str) -> Description:
+    def _description(self, path: str) -> DatasetJson:
         """The nearest dataset.json above `path`."""
         while path != self.root and path != storage.parent(path):
             path = storage.parent(path)
             if path in self._descriptions:
                 return self._read(self._descriptions[path])
-        return Description()
+        return DatasetJson()
 
 
 def _label_groups(labels: dict[tuple[tuple[str, ...], str], list[str]]) -> list[tuple[str, Group]]:

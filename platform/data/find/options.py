@@ -10,7 +10,7 @@ from omtseg.data.find.files import Found
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the user says about the files: `--labels`, `--channels` and `--trust-names`."""
 
     labels: str | None = None

@@ -12,7 +12,7 @@ from omtseg.errors import InputError
 
 
 @dataclass(frozen=True)
-class Choices:
+class Configuration:
     """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
 
     preset: str | None = None

@@ -38,7 +38,7 @@ class Cube:
 
 
 @dataclass(eq=False)
-class Work:
+class Inference:
     case: Case
     settings: Settings
     members: int
@@ -50,7 +50,7 @@ class Work:
     shown: Tensor | None = None  # one channel of the first cube, for pictures
 
     @classmethod
-    def start(cls, case: Case, settings: Settings, members: int, device: torch.device | str = "cpu") -> "Work":
+    def start(cls, case: Case, settings: Settings, members: int, device: torch.device | str = "cpu") -> "Inference":
         with one_thread():
             return cls(case, settings, members, Scan.of(case, settings.data.scaling, device))
 

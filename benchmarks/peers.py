@@ -20,8 +20,8 @@ from benchmarks.pipeline import phase_two_map
 from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
 from omtseg.infer import Segmenter
+from omtseg.metrics.boxes import bounding_box
 from omtseg.omt import entropic, solve
-from omtseg.omt.grids import bounding_box
 
 
 def wall_seconds(work, repeats=1):
@@ -131,7 +131,7 @@ def transport(files):
     density = phase_two_map(case).density
     ours = best_seconds(lambda: solve(density, case.spacing_mm, 128))
     side_mm = float(density.count_nonzero() * np.prod(case.spacing_mm)) ** (1 / 3)
-    brain, _ = entropic.centred(density[bounding_box(density)], [side / side_mm for side in case.spacing_mm])
+    brain, _ = entropic.centred(density[bounding_box(density.numpy())], [side / side_mm for side in case.spacing_mm])
     level = entropic.Level(brain, 64)
     # OTT-JAX has one grid for both measures, so the cube is a box of the brain's cells, scaled as in our kernel.
     axes = [np.asarray(x) / np.sqrt(s) for x, s in zip(level.centres, brain.stretch, strict=True)]

@@ -14,12 +14,13 @@ from omtseg import storage
 from omtseg.data import anatomy, images
 from omtseg.data.find.files import MODALITIES, CaseFiles
 from omtseg.data.images import nifti, placing
-from omtseg.data.images.frame import Box, Frame, Grid
+from omtseg.data.images.frame import Frame, Grid
 from omtseg.data.images.resolution import WORKING_MM, block_labels
 from omtseg.data.images.sequence import Cut, cut, in_range
 from omtseg.data.labels import count_regions, to_depth
 from omtseg.data.masks import label_values, stated_scheme
 from omtseg.errors import InputError
+from omtseg.metrics.boxes import Box
 
 __all__ = ["MODALITIES", "Case", "add_labels", "read_case"]
 

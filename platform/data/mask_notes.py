@@ -17,7 +17,8 @@ import numpy as np
 
 from omtseg import storage
 from omtseg.data.images import nifti
-from omtseg.data.images.frame import Grid, occupied_box
+from omtseg.data.images.frame import Grid
+from omtseg.metrics.boxes import bounding_box
 from omtseg.storage.outputs import RECORDS, short_hash
 
 _HEADER_BYTES = 16384
@@ -118,7 +119,7 @@ def _voxels_key(file: nifti.Nifti) -> str | None:
     """Names the labels and their places, whatever the file's format, voxel type and order of axes."""
     grid = Grid.of(file)
     values = grid.to_ras(file.scaled(file.stored[..., 0]))
-    if (box := occupied_box(values, 0)) is None:
+    if (box := bounding_box(values, 0)) is None:
         return None
     corner_mm = grid.affine @ [*(span.start for span in box), 1]
     geometry = np.concatenate([grid.affine[:3, :3].ravel(), corner_mm, values[box].shape]).round(2) + 0.0

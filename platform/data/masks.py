@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from omtseg.data import anatomy, images
 from omtseg.data.find.discovery import MaskFile, find_masks
 from omtseg.data.images import nifti
-from omtseg.data.images.frame import Box, Grid, occupied_box
+from omtseg.data.images.frame import Grid
 from omtseg.data.labels import SCHEMES, to_depth
 from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
+from omtseg.metrics.boxes import Box, bounding_box
 
 __all__ = ["Mask", "MaskFile", "find_masks", "label_values", "mask_of", "read_mask", "read_note", "stated_scheme"]
 
@@ -88,7 +89,7 @@ def read_note(path: str) -> tuple[dict[str, Any] | None, bool]:
 def label_values(file: nifti.Nifti, grid: Grid) -> tuple[Box, NDArray[Any]]:
     """The box around a label file's non-zero voxels, in RAS order, and the values in it."""
     values = grid.to_ras(file.scaled(file.stored[..., 0]))
-    box = occupied_box(values, 0) or (slice(0, 1),) * 3
+    box = bounding_box(values, 0) or (slice(0, 1),) * 3
     return box, np.ascontiguousarray(values[box])
 
 

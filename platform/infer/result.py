@@ -19,10 +19,10 @@ from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
 from omtseg.infer.inference import Inference
 from omtseg.infer.review import review_map, review_networks, review_volume
+from omtseg.metrics.overlap import dice
 from omtseg.models.devices import one_thread
 from omtseg.models.saved import ModelDescription
 from omtseg.omt import CubeMap
-from omtseg.omt.quality import mask_dice
 from omtseg.training.loop import nested_depth
 
 
@@ -73,7 +73,7 @@ def finish(work: Inference, model: ModelDescription, labels: str | None = None) 
                 masks.append(carried >= 0.5)
         probabilities = total.mul_(brain / len(work.cubes))
         agreements = work.agreements + [
-            sum(mask_dice(*pair) for pair in zip(masks[0], other, strict=True)) / 3 for other in masks[1:]
+            sum(dice(*pair) for pair in zip(masks[0], other, strict=True)) / 3 for other in masks[1:]
         ]
         depth = nested_depth(probabilities, brain).cpu().numpy()
         voxel_ml = math.prod(case.spacing_mm) / 1000

@@ -12,8 +12,8 @@ from omtseg.data.images.placing import lacks_affine, on_one_grid
 from omtseg.data.labels import REGIONS
 from omtseg.data.masks import Mask
 from omtseg.errors import InputError
+from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
 from omtseg.metrics.hausdorff import WORST_HD95_MM
-from omtseg.metrics.overlap import bounding_box
 from omtseg.metrics.region import score_region
 from omtseg.metrics.rules import Rule
 from omtseg.metrics.statistics import paired_difference, summarise
@@ -64,7 +64,7 @@ def score_case(case: str, predicted: Mask | None, truth: Mask, rule: Rule) -> Ca
     if predicted is not None:
         predicted, truth = aligned(predicted, truth)
     depth = np.zeros_like(truth.depth) if predicted is None else predicted.depth
-    box = bounding_box(depth | truth.depth)
+    box = bounding_box(depth | truth.depth) or EMPTY_BOX
     counts = np.bincount((truth.depth[box] * np.uint8(4) + depth[box]).ravel(), minlength=16).reshape(4, 4)
     voxel_ml = float(np.prod(truth.spacing_mm)) / 1000
     regions = {

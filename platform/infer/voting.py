@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from omtseg.omt.quality import mask_dice
+from omtseg.metrics.overlap import dice
 
 
 def vote(voters: Iterable[Tensor], least_dice: float) -> tuple[Tensor, list[float]]:
@@ -20,7 +20,7 @@ def vote(voters: Iterable[Tensor], least_dice: float) -> tuple[Tensor, list[floa
     agreements = []
     for probabilities in others:
         probabilities = probabilities.contiguous()
-        scores = [mask_dice(one, other >= 0.5) for one, other in zip(first, probabilities, strict=True)]
+        scores = [dice(one, other >= 0.5) for one, other in zip(first, probabilities, strict=True)]
         agreements.append(sum(scores) / len(scores))
         for region, score in enumerate(scores):
             if score >= least_dice:

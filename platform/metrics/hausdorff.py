@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.metrics.overlap import bounding_box
+from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
 from omtseg.metrics.surfels import areas_mm2, block_codes
 
 # The diagonal of a BraTS volume, which the challenge gives to a mask with nothing to compare it with.
@@ -19,7 +19,7 @@ def hd95(a: NDArray[np.bool_], b: NDArray[np.bool_], spacing_mm: Sequence[float]
     Masks are (I, J, K). Two empty masks score 0, and one scores WORST_HD95_MM. The cost is linear in the volume of
     the box around both masks, whatever their shapes.
     """
-    box = bounding_box(a | b)
+    box = bounding_box(a | b) or EMPTY_BOX
     a, b = a[box], b[box]
     if not (a.any() and b.any()):
         return WORST_HD95_MM if a.size else 0.0

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from omtseg.metrics.overlap import Box, bounding_box
+from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
 from omtseg.metrics.rules import Rule
 
 _TOUCHING = np.ones((3, 3, 3), bool)
@@ -39,7 +39,7 @@ class Matching:
 def match_lesions(predicted: NDArray[np.bool_], truth: NDArray[np.bool_], voxel_mm3: float, rule: Rule) -> Matching:
     """Match masks (I, J, K) in a few passes over the volume, however many components there are."""
     blobs = np.zeros(truth.shape, np.int32)
-    near = bounding_box(truth, rule.dilation)
+    near = bounding_box(truth, margin=rule.dilation) or EMPTY_BOX
     blob_count = 0
     if truth[near].size:
         blobs[near], blob_count = ndimage.label(dilate(truth[near], rule.dilation), _TOUCHING)

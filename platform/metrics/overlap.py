@@ -1,12 +1,15 @@
 """Scores that count voxels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Box = tuple[slice, ...]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Voxels: TypeAlias = "NDArray[Any] | Tensor"
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,13 @@ class Overlap:
     shared: int
 
     @classmethod
-    def of(cls, predicted: NDArray[Any], truth: NDArray[Any]) -> "Overlap":
-        """Count the non-zero voxels of two arrays of one shape."""
+    def of(cls, predicted: Voxels, truth: Voxels) -> "Overlap":
+        """Count the non-zero voxels of two arrays of one shape. Tensors are counted on their own device."""
         if predicted.shape != truth.shape:
             raise ValueError(f"Masks of shapes {predicted.shape} and {truth.shape} cannot be compared.")
-        return cls(*(int(np.count_nonzero(mask)) for mask in (predicted, truth, np.logical_and(predicted, truth))))
+        if isinstance(predicted, np.ndarray) or isinstance(truth, np.ndarray):
+            return cls(*(int(np.count_nonzero(mask)) for mask in (predicted, truth, np.logical_and(predicted, truth))))
+        return cls(*(int(mask.count_nonzero()) for mask in (predicted, truth, predicted.logical_and(truth))))
 
     @property
     def dice(self) -> float:
@@ -48,19 +53,6 @@ class Overlap:
         return self.shared / total if total else float(self.predicted == self.true == 0)
 
 
-def dice(a: NDArray[Any], b: NDArray[Any]) -> float:
+def dice(a: Voxels, b: Voxels) -> float:
     """2 |A ∩ B| / (|A| + |B|) of the non-zero voxels, and 1 when there are none."""
     return Overlap.of(a, b).dice
-
-
-def bounding_box(mask: NDArray[Any], margin: int = 0) -> Box:
-    """The smallest box around the non-zero voxels of (I, J, K), widened within the grid. Empty if there are none."""
-    rows = np.flatnonzero(mask.any(axis=(1, 2)))
-    if not rows.size:
-        return (slice(0, 0),) * 3
-    shadow = np.asarray(mask[rows[0] : rows[-1] + 1].any(axis=0))
-    occupied = (rows, np.flatnonzero(shadow.any(axis=1)), np.flatnonzero(shadow.any(axis=0)))
-    return tuple(
-        slice(max(int(indices[0]) - margin, 0), min(int(indices[-1]) + 1 + margin, length))
-        for indices, length in zip(occupied, mask.shape, strict=True)
-    )

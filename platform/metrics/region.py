@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
 from omtseg.metrics.hausdorff import WORST_HD95_MM, hd95
 from omtseg.metrics.lesions import match_lesions
-from omtseg.metrics.overlap import Overlap, bounding_box
+from omtseg.metrics.overlap import Overlap
 from omtseg.metrics.rules import RULES, Rule
 
 
@@ -39,7 +40,7 @@ def score_region(
     if predicted.shape != truth.shape:
         raise ValueError(f"Masks of shapes {predicted.shape} and {truth.shape} cannot be compared.")
     grid_voxels = truth.size
-    box = bounding_box(predicted | truth, rule.dilation)
+    box = bounding_box(predicted | truth, margin=rule.dilation) or EMPTY_BOX
     predicted, truth = np.ascontiguousarray(predicted[box], bool), np.ascontiguousarray(truth[box], bool)
     whole = Overlap.of(predicted, truth)
     whole_hd95 = hd95(predicted, truth, spacing_mm)

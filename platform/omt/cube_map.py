@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from omtseg.errors import InputError
+from omtseg.metrics.overlap import dice
 from omtseg.omt import quality
 from omtseg.omt.grids import Array, Spacing, as_tensor, box_filter
 from omtseg.omt.nearest import nearest_points
@@ -107,7 +108,7 @@ class CubeMap:
     def round_trip_dice(self, region: Array) -> float:
         """Dice of a region with itself after going to the cube and back."""
         before = self._accept(region, self.density.shape).bool()
-        return quality.mask_dice(before, self.to_brain(self.to_cube(before)) >= 0.5)
+        return dice(before, self.to_brain(self.to_cube(before)) >= 0.5)
 
     def quality(self) -> dict[str, float]:
         """The solver's diagnostics, with `folds`, `mass_error` and `transport_cost`."""

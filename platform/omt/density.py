@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from omtseg.omt.grids import Spacing, bounding_box, box_filter
+from omtseg.metrics.boxes import bounding_box
+from omtseg.omt.grids import Spacing, box_filter
 
 EQUALISE_BINS = 4096
 EQUALISE_SAMPLE = 200_000
@@ -42,7 +43,7 @@ def dilate(mask: Tensor, radius_mm: float, spacing_mm: Spacing) -> Tensor:
     """Every voxel within `radius_mm` of the mask, by a squared distance transform cut off at that radius."""
     reach = [int(radius_mm / spacing + 1e-3) for spacing in spacing_mm]
     dilated = torch.zeros_like(mask)
-    box = bounding_box(mask, reach)
+    box = bounding_box(mask.cpu().numpy(), margin=reach)
     if box is None:
         return dilated
     squared_mm2 = (~mask[box]).float().mul_(1e9)
@@ -72,7 +73,7 @@ def tumour_density(
     """
     density = support.float()
     widths = [blur_mm / spacing for spacing in spacing_mm]
-    box = bounding_box(region, [math.ceil(width) for width in widths])
+    box = bounding_box(region.cpu().numpy(), margin=[math.ceil(width) for width in widths])
     if box is not None:
         excess = (equalised[box] * gamma).exp_().sub_(1).mul_(region[box])
         density[box] *= box_filter(excess, widths).add_(1)

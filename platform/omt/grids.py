@@ -55,17 +55,3 @@ def box_filter(volume: Tensor, widths_voxels: Sequence[float]) -> Tensor:
                 weights[target : target + length - shift] += share
         volume = total.mul_(weights.reciprocal_().view(-1, *[1] * (2 - axis)))
     return volume
-
-
-def bounding_box(volume: Tensor, margins: Sequence[int] = (0, 0, 0)) -> Box | None:
-    """The box around the positive voxels of (I, J, K), widened by `margins`; None if there are none."""
-    if volume.dtype == torch.bool:
-        volume = volume.view(torch.uint8)
-    plane_JK = volume.amax(0)
-    box = []
-    for profile, margin in zip((volume.amax((1, 2)), plane_JK.amax(1), plane_JK.amax(0)), margins, strict=True):
-        present = (profile > 0).nonzero()
-        if not len(present):
-            return None
-        box.append(slice(max(int(present[0]) - margin, 0), min(int(present[-1]) + 1 + margin, len(profile))))
-    return box[0], box[1], box[2]

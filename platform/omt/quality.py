@@ -52,8 +52,3 @@ def transport_cost(points: Tensor, density: Tensor, spacing_mm: Spacing) -> floa
     y = (torch.arange(size, device=points.device) + 0.5) / size - 0.5
     moves = (points[axis].movedim(axis, -1) * (spacing_mm[axis] / side_mm) - y for axis in range(3))
     return sum(float(move.var(correction=0)) for move in moves)
-
-
-def mask_dice(one: Tensor, other: Tensor) -> float:
-    total = int(one.count_nonzero() + other.count_nonzero())
-    return 2 * int((one & other).count_nonzero()) / total if total else 1.0

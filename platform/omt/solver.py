@@ -9,9 +9,10 @@ from torch import Tensor
 
 from omtseg.config.limits import MAX_CUBE_SIZE, MESH_ONLY
 from omtseg.errors import InputError, MapError
+from omtseg.metrics.boxes import bounding_box
 from omtseg.omt.cube_map import CubeMap
 from omtseg.omt.entropic import solve_entropic
-from omtseg.omt.grids import as_tensor, bounding_box
+from omtseg.omt.grids import as_tensor
 
 
 def solve(
@@ -58,7 +59,7 @@ def solve(
     if solver == "entropic":
         if not (partitions is None and mesh_mm is None and refine is None):
             raise InputError(f"partitions, mesh_mm and refine {MESH_ONLY}")
-        box = bounding_box(values)
+        box = bounding_box((values > 0).cpu().numpy())
         assert box is not None
         points, diagnostics = solve_entropic(values[box].contiguous(), spacing, size, [side.start for side in box])
     elif solver == "homotopy":

@@ -5,6 +5,7 @@ Every worker runs it. It needs only a source of batches, so it runs with or with
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from omtseg.data.labels import REGIONS
 from omtseg.data.views import View, build_view
+from omtseg.metrics.overlap import Overlap
 from omtseg.models.assembly import Network
 from omtseg.models.distributed import gathered, rank_and_world
 from omtseg.training.checkpoints import Checkpoints
@@ -38,9 +40,7 @@ def region_dice(depth: Tensor, truth: Tensor, truth_voxels: Sequence[int]) -> li
     """Dice of each region. `truth_voxels` counts the whole label, including any of it outside the crop."""
     scores = []
     for region, voxels in enumerate(truth_voxels):
-        found = depth > region
-        total = int(found.count_nonzero()) + voxels
-        scores.append(2 * int((found & (truth > region)).count_nonzero()) / total if total else 1.0)
+        scores.append(replace(Overlap.of(depth > region, truth > region), true=voxels).dice)
     return scores
 
 

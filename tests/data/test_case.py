@@ -17,11 +17,11 @@ from scipy.spatial.transform import Rotation
 
 from omtseg.data.case import MODALITIES, read_case
 from omtseg.data.images import nifti
-from omtseg.data.images.frame import occupied_box
 from omtseg.data.labels import SCHEMES, from_depth
 from omtseg.data.masks import read_mask, read_note
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
+from omtseg.metrics.boxes import bounding_box
 from tests.data.cases import VALUES, assert_is_phantom, labels, only_files, phantom, read_only, save, write_case
 
 FLAIR, T1, T1CE, T2 = phantom().image
@@ -362,4 +362,4 @@ def test_a_damaged_header_is_read_or_refused_by_name(victim, changes):
 def test_the_occupied_box_is_tight_in_any_memory_order(volume, axes, background):
     view = volume[::-1, :, ::-1].transpose(axes)
     boxes = ndimage.find_objects((view != background).astype(np.uint8))
-    assert occupied_box(view, background) == (boxes[0] if boxes else None)
+    assert bounding_box(view, background) == (boxes[0] if boxes else None)

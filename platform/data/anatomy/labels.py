@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from omtseg.data.anatomy.findings import Finding, refuse_or_flag
 from omtseg.data.anatomy.lattice import Mask, Values, cell_steps, percentiles, pick_cells
-from omtseg.data.images.frame import occupied_box
 from omtseg.data.labels import SCHEMES
+from omtseg.metrics.boxes import bounding_box
 
 _LABEL = ("label",)
 _MISFIT_REMEDY = "Check that it belongs to these scans, and is not mirrored."
@@ -134,7 +134,7 @@ def _sign_balance(inner: Values, outer: Values) -> float:
 
 def _check_nesting(depth: NDArray[np.uint8], spacing_mm: Sequence[float], scheme: str) -> Iterator[Finding]:
     """Oedema surrounds the core."""
-    depth = depth[occupied_box(depth, 0) or ...]
+    depth = depth[bounding_box(depth, 0) or ...]
     present = _sizeable(depth, spacing_mm)
     if 1 not in present or len(present) == 1:
         return

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data.images.frame import occupied_box
+from omtseg.metrics.boxes import bounding_box
 
 _LINES_APART_MM = 12.0
 _SAMPLES_APART_MM = 2.0
@@ -64,7 +64,7 @@ def find_tissue(
     heights = volume - np.float32(floor)
     if sigma:
         tissue &= np.abs(heights) > max(_NOISE_SIGMAS * sigma, min(2 * _NOISE_SIGMAS * sigma, flat))
-    box = occupied_box(tissue, False)
+    box = bounding_box(tissue, False)
     if box is None:
         return None
     body = np.zeros_like(tissue)

@@ -16,8 +16,7 @@ from omtseg.data.images import nifti
 from omtseg.data.images.resolution import Steps, interpolated, refined_labels
 from omtseg.data.labels import count_regions
 from omtseg.errors import InputError
-
-Box = tuple[slice, ...]
+from omtseg.metrics.boxes import Box, bounding_box
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns; any other means mm
 _VOXEL_RANGE_MM = (0.05, 20.0)
@@ -191,7 +190,7 @@ class Frame:
         """A box of the grid that holds all that is labelled, and the mask in it."""
         if max(self.steps) == 1:
             return self.box, mask
-        occupied = occupied_box(mask, 0) or (slice(0, 1),) * 3
+        occupied = bounding_box(mask, 0) or (slice(0, 1),) * 3
         near = tuple(
             slice(max(span.start - 1, 0), min(span.stop + 1, size))
             for span, size in zip(occupied, self.shape, strict=True)
@@ -227,26 +226,6 @@ def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:
         strip = np.s_[..., start : start + _STRIP_VOXELS]
         for source_plane, target_plane in zip(source[strip], target[strip], strict=True):
             target_plane[...] = source_plane
-
-
-def occupied_box(volume: NDArray[Any], background: Any) -> Box | None:
-    """The smallest box around the voxels that differ from `background`, as NaNs do. None if there are none."""
-    # In memory order and forwards, NumPy reduces with vector instructions.
-    axes = np.argsort(np.abs(volume.strides))[::-1]
-    forwards = tuple(slice(None, None, 1 if stride >= 0 else -1) for stride in volume.strides)
-    planes = volume[forwards].transpose(axes)
-    if background == 0 and planes.itemsize <= 8:
-        shadow = np.bitwise_or.reduce(planes.view(f"u{planes.itemsize}")).view(planes.dtype) != 0
-    else:
-        shadow = (planes != background).any(axis=0)
-    if not shadow.any():
-        return None
-    filled = np.zeros(len(planes), bool)
-    for inwards in (range(len(planes)), reversed(range(len(planes)))):
-        filled[next(index for index in inwards if (planes[index] != background).any())] = True
-    extents = dict(zip(axes.tolist(), (filled, shadow.any(axis=1), shadow.any(axis=0)), strict=True))
-    indices = [np.flatnonzero(extents[axis][forwards[axis]]) for axis in range(3)]
-    return tuple(slice(int(found[0]), int(found[-1]) + 1) for found in indices)
 
 
 def _times(values: Any) -> str:

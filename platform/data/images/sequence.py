@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from omtseg.data.images import fingerprints, nifti
 from omtseg.data.images.background import find_tissue, is_plain
-from omtseg.data.images.frame import Box, Frame, Grid, copy_volume, occupied_box
+from omtseg.data.images.frame import Frame, Grid, copy_volume
 from omtseg.data.images.resolution import block_means, block_steps
 from omtseg.errors import InputError
+from omtseg.metrics.boxes import Box, bounding_box
 
 MARGIN_VOXELS = 2
 
@@ -71,7 +72,7 @@ def in_range(path: str) -> Iterator[None]:
 
 
 def _foreground_box(stored: NDArray[Any], background: Any, path: str) -> Box:
-    box = occupied_box(stored, background)
+    box = bounding_box(stored, background)
     if box is None:
         raise InputError(f"{path} is blank: every voxel of a sequence has one value. Export the scan again.")
     return box

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omtseg.metrics.boxes import bounding_box
 from omtseg.omt.cube_map import SMOOTH_FROM_VOXELS, interpolate
-from omtseg.omt.grids import Spacing, bounding_box, box_filter
+from omtseg.omt.grids import Spacing, box_filter
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class AffineMap:
         spacing = torch.tensor(spacing_mm, dtype=torch.float64)
         turn = torch.eye(3, dtype=torch.float64) if rotation is None else rotation.double().cpu()
         if rotation is None:
-            box = bounding_box(mask)
+            box = bounding_box(mask.cpu().numpy())
             assert box is not None
             voxels = torch.tensor([[side.start for side in box], [side.stop - 1 for side in box]])
         else:

@@ -14,7 +14,8 @@ import numpy as np
 from scipy import ndimage
 
 from omtseg.data import anatomy
-from omtseg.data.case import MODALITIES, read_case
+from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.labels import from_depth
 from omtseg.errors import InputError
@@ -44,15 +45,15 @@ def outcome(check, *arguments, **options):
         return Outcome(True, str(error))
 
 
-def of_scans(image, spacing_mm, names=MODALITIES):
+def of_scans(image, spacing_mm, names=GLIOMA_SEQUENCES):
     brain = (image != 0).any(axis=0)
     return outcome(anatomy.check_scans, image, brain, spacing_mm, dict.fromkeys(names, "scan"))
 
 
-def of_label(case, depth, names=MODALITIES):
+def of_label(case, depth, names=GLIOMA_SEQUENCES):
     """`depth` lies on the file's whole grid."""
     cropped = depth[case.frame.box]
-    image = {name: case.image[MODALITIES.index(name)] for name in names}
+    image = {name: case.image[GLIOMA_SEQUENCES.index(name)] for name in names}
     arguments = from_depth(cropped, case.scheme), cropped, image, case.brain, case.spacing_mm
     return outcome(anatomy.check_label, *arguments, scheme=case.scheme, tumour_voxels=depth.astype(bool).sum(), path="")
 
@@ -66,7 +67,7 @@ def whole_label(case):
 def scan_faults(case, other, turn):
     """Each fault's title, the phrases that name its cause, and its outcome. `turn` chooses among the variations."""
     channel, axis = turn % 4, turn % 3
-    name, scan, spacing_mm = MODALITIES[channel], case.image[channel], np.array(case.spacing_mm)
+    name, scan, spacing_mm = GLIOMA_SEQUENCES[channel], case.image[channel], np.array(case.spacing_mm)
 
     def replaced(volume, at=channel):
         image = case.image.copy()
@@ -102,7 +103,7 @@ def scan_faults(case, other, turn):
         yield "four sequences in a wrong order", MISNAMED, of_scans(case.image[list(order)], case.spacing_mm)
     yield "T1 and T1CE swapped", MISNAMED, of_scans(case.image[[0, 2, 1, 3]], case.spacing_mm)
     subset = SUBSETS[4 + turn % 10]
-    names = [MODALITIES[index] for index in subset]
+    names = [GLIOMA_SEQUENCES[index] for index in subset]
     yield "two or three in a wrong order", MISNAMED, of_scans(case.image[np.roll(subset, 1)], case.spacing_mm, names)
 
     field = np.exp(1.2 * (along - 0.5))
@@ -124,7 +125,7 @@ def label_faults(case, other):
 
 def clean(case):
     for subset in SUBSETS:
-        names = [MODALITIES[index] for index in subset]
+        names = [GLIOMA_SEQUENCES[index] for index in subset]
         yield "clean: subsets of the sequences", ("",), of_scans(case.image[list(subset)], case.spacing_mm, names)
         yield "clean: labels with those subsets", ("",), of_label(case, whole_label(case), names)
 

@@ -1,10 +1,14 @@
-"""Every setting, typed. Lengths are in millimetres, so one model serves any voxel size."""
+"""Every setting, with its type, default and meaning. Lengths are in millimetres, so one model serves any voxel size.
+
+A new setting also needs a line in `stored.ADDED`, and a row in docs/settings.md.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from omtseg.config.limits import MAX_CUBE_SIZE, MESH_ONLY
+from omtseg.config.sequences import sequence_named
 
 
 def _listed(value: Any) -> Any:
@@ -14,14 +18,32 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def _distinct(sequences: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(sequences)) < len(sequences):
+        raise ValueError("data.modalities names a sequence twice.")
+    return sequences
+
+
+def setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
 Listed = BeforeValidator(_listed)
 Gamma = Annotated[float, Field(ge=0, le=4)]
 Gammas = Annotated[tuple[Gamma, ...], Listed, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
-Modality = Literal["flair", "t1", "t1ce", "t2"]
+Millimetres = Annotated[float, Field(ge=0, le=50)]
+Voters = Annotated[int, Field(ge=1, le=8)]
+SequenceName = Annotated[str, Field(min_length=1, max_length=80), AfterValidator(sequence_named)]
+Sequences = Annotated[tuple[SequenceName, ...], Listed, Field(min_length=1), AfterValidator(_distinct)]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+
+_LOSS = {"dice": 1.0, "cross_entropy": 1.0}
 
 
 class Section(BaseModel):
@@ -29,26 +51,35 @@ class Section(BaseModel):
 
 
 class DataSettings(Section):
-    modalities: Annotated[tuple[Modality, ...], Listed, Field(min_length=1)] = ("flair", "t1", "t1ce", "t2")
-    scaling: Literal["zscore", "robust", "minmax", "equalise"] = "zscore"
+    modalities: Sequences | None = setting(
+        None,
+        "The sequences to use, of any name. Unset, they are the task's. Densities follow FLAIR, else T2, else the first",
+    )
+    scaling: Literal["zscore", "robust", "minmax", "equalise"] = setting(
+        "zscore", "Inside the brain: `zscore`, `robust` (median and the 10–90% range), `minmax` or `equalise`"
+    )
 
 
 class SplitSettings(Section):
-    validation: Annotated[float, Field(ge=0, lt=1)] = 0.2
-    test: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    seed: Annotated[int, Field(ge=0)] = 0
+    validation: ShareBelowOne = setting(0.2, "The expected share of the patients that validate")
+    test: ShareBelowOne = setting(0.0, "The expected share of the patients that are locked away for testing")
+    seed: Seed = setting(0, "Seeds the split")
 
 
 class OmtSettings(Section):
-    size: Annotated[int, Field(ge=8, le=MAX_CUBE_SIZE)] = 128
-    solver: Literal["entropic", "homotopy"] = "entropic"
-    gammas: Gammas = (1.0, 1.5, 1.75, 2.0)
-    predict_gamma: Gamma = 1.75
-    dilation: Annotated[float, Field(ge=0, le=50)] = 5.0
-    blur: Annotated[float, Field(ge=0, le=50)] = 5.0
-    partitions: Annotated[int, Field(ge=1, le=200)] | None = None
-    mesh_mm: Positive | None = None
-    refine: bool = True
+    size: Annotated[int, Field(ge=8, le=MAX_CUBE_SIZE)] = setting(
+        128, f"The cube's side, for `resize` too. At most {MAX_CUBE_SIZE}, and a multiple of the network's stride"
+    )
+    solver: Literal["entropic", "homotopy"] = setting("entropic", "`entropic`, or the paper's mesh method `homotopy`")
+    gammas: Gammas = setting(
+        (1.0, 1.5, 1.75, 2.0), "How strongly the main network's training cubes magnify the tumour: each γ, from 0 to 4"
+    )
+    predict_gamma: Gamma = setting(1.75, "The main network's γ in validation and prediction")
+    dilation: Millimetres = setting(5.0, "The margin around Net0's tumour that is magnified with it (the paper's m)")
+    blur: Millimetres = setting(5.0, "The side of the box that blurs the density")
+    partitions: Annotated[int, Field(ge=1, le=200)] | None = setting(None, "Homotopy only: its number of steps, p")
+    mesh_mm: Positive | None = setting(None, "Homotopy only: the side of its mesh's cells")
+    refine: bool = setting(True, "Homotopy only: whether the second phase refines the mesh around the tumour")
 
     @model_validator(mode="after")
     def _mesh_settings_need_a_mesh(self) -> Self:
@@ -58,71 +89,98 @@ class OmtSettings(Section):
 
 
 class ViewSettings(Section):
-    name: str = "omt"
-    phases: Literal[1, 2] | None = None  # None: two where the view can magnify a tumour, else one
-    copies: Count = 1
-    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = 0.0
-    window: Annotated[int, Field(ge=8, le=512)] = 96
-    spacing_mm: Positive | None = None  # None: the training cases' median
-    overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.5
-    foreground: Share = 0.5
+    name: str = setting("omt", "How a scan is shown to the network: `omt`, `resize`, `patches` or `slices`")
+    phases: Literal[1, 2] | None = setting(None, "1 or 2. Unset, it is 2 for `omt` and `resize`, which can magnify")
+    copies: Count = setting(1, "Stored samples for each γ, each with its own pose and its own errors in Net0's mask")
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = setting(
+        0.0, "The most that a brain is turned before it is mapped"
+    )
+    window: Annotated[int, Field(ge=8, le=512)] = setting(96, "The side of a patch or a training slice")
+    spacing_mm: Positive | None = setting(
+        None, "The spacing of `patches` and `slices`. Unset, it is the training cases' median"
+    )
+    overlap: Annotated[float, Field(ge=0, le=0.9)] = setting(0.5, "The share by which sliding windows overlap")
+    foreground: Share = setting(0.5, "The share of patches or slices that are made to hold tumour")
 
 
 class NetworkSettings(Section):
-    name: str = "resunet"
-    widths: Annotated[tuple[Count, ...], Listed] | None = None
-    options: dict[str, Any] = {}
-    outputs: Literal["regions", "classes", "separate"] = "regions"
+    name: str = setting(
+        "resunet", "`resunet`, `res-gated`, `dense-2d`, `ddb`, `segresnet`, `dynunet`, or your own as `module:Class`"
+    )
+    widths: Annotated[tuple[Count, ...], Listed] | None = setting(
+        None, "Channels at each level. Unset, they are the network's own"
+    )
+    options: dict[str, Any] = setting({}, "The class's other arguments")
+    outputs: Literal["regions", "classes", "separate"] = setting(
+        "regions", "`regions` (a sigmoid for each), `classes` (a softmax) or `separate` (a network for each region)"
+    )
 
 
 class Schedule(Section):
     """How one network is fitted."""
 
-    epochs: Count = 300
-    samples_per_case: Count = 1
-    batch: Count = 2
-    optimiser: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
-    learning_rate: Positive = 1e-3
-    weight_decay: Amount = 1e-2
-    schedule: Literal["cosine", "step", "poly", "constant"] = "cosine"
-    frozen_norm: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    max_minutes: Positive | None = None
+    epochs: Count = setting(300, "Passes over the training cases")
+    samples_per_case: Count = setting(1, "The cubes, patches or slices of each case that an epoch draws")
+    batch: Count = setting(2, "Samples in a step, over all workers together")
+    optimiser: Literal["adamw", "adam", "sgd", "muon"] = setting(
+        "adamw", "`adamw`, `adam`, `sgd`, or `muon` for the convolution kernels with AdamW for the rest"
+    )
+    learning_rate: Positive = setting(1e-3, "The highest rate of the schedule")
+    weight_decay: Amount = setting(1e-2, "The optimiser's weight decay")
+    schedule: Literal["cosine", "step", "poly", "constant"] = setting(
+        "cosine", "`cosine` with a warm-up, `step` (× 0.95 every 10 epochs), `poly` or `constant`"
+    )
+    frozen_norm: ShareBelowOne = setting(
+        0.0, "The last share of the epochs, in which batch norm uses its stored statistics"
+    )
+    max_minutes: Positive | None = setting(
+        None, "Shortens the schedule to fit. Setting the epochs lifts a preset's limit"
+    )
 
 
 class Net0Settings(Schedule):
-    gammas: Gammas = (1.0,)
-    loss: dict[str, Amount] = {"dice": 1.0, "cross_entropy": 1.0}
-    loss_options: dict[str, dict[str, float]] = {}
-    regions: Literal["wt", "all"] = "wt"
-    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    gammas: Gammas = setting((1.0,), "Net0's γ in training. It predicts with the first")
+    loss: dict[str, Amount] = setting(_LOSS, "As `loss`, for Net0")
+    loss_options: dict[str, dict[str, float]] = setting({}, "As `loss_options`, for Net0")
+    regions: Literal["wt", "all"] = setting(
+        "wt", "`wt` for the magnified region alone, or `all`, which makes Net0 a better start for the main network"
+    )
+    threshold: Annotated[float, Field(gt=0, lt=1)] = setting(
+        0.5, "The probability above which Net0's tumour is magnified"
+    )
 
 
 class TrainSettings(Schedule):
-    warm_start: bool = False
-    fresh_views: bool = False
-    keep_best: Count = 3
-    validations: Count = 20
-    seed: Annotated[int, Field(ge=0)] = 0
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    workers: Count = 1
-    cpus: Count | None = None  # for each worker; None shares out the cluster
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    warm_start: bool = setting(False, "Start the main network from Net0's weights")
+    fresh_views: bool = setting(False, "Store each case once, and make a new map for every sample. It needs many CPUs")
+    keep_best: Count = setting(3, "How many checkpoints the model keeps")
+    validations: Count = setting(20, "How many times a network is validated")
+    seed: Seed = setting(0, "Seeds the weights, the order of samples, the augmentation and dropout")
+    precision: Precision = setting(
+        "auto",
+        "`float32`, `bfloat16` or `float16`. `auto` is bfloat16 where native, else float16 on a GPU, else float32",
+    )
+    workers: Count = setting(1, "How many workers share each batch")
+    cpus: Count | None = setting(None, "The CPUs of each worker. Unset, the cluster is shared out")
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto`, `cpu` or `cuda`")
 
 
 class AugmentSettings(Section):
-    orientations: Literal["none", "flips", "all"] = "all"
-    intensity: Amount = 0.1
-    bias_field: Amount = 0.0
-    noise: Amount = 0.0
+    orientations: Literal["none", "flips", "all"] = setting("all", "`all` (mirrors and axis swaps), `flips` or `none`")
+    intensity: Amount = setting(0.1, "The spread of each sequence's gain and offset")
+    bias_field: Amount = setting(0.0, "The spread of that gain and offset from place to place")
+    noise: Amount = setting(0.0, "The largest spread of added noise")
 
 
 class PredictSettings(Section):
-    checkpoints: Count = 3
-    orientations: Annotated[int, Field(ge=1, le=8)] = 5
-    maps: Annotated[int, Field(ge=1, le=8)] = 1
-    agreement: Share = 0.8
-    min_et_mm3: Amount = 0.0
-    min_component_mm3: Amount = 0.0
+    checkpoints: Count = setting(3, "How many of the model's checkpoints vote")
+    orientations: Voters = setting(5, "In how many orientations each checkpoint sees the cube")
+    maps: Voters = setting(1, "Maps to average, each turned differently. It applies only with `view.rotation_degrees`")
+    agreement: Share = setting(0.8, "The Dice with the first voter that another needs in order to count")
+    min_et_mm3: Amount = setting(
+        0.0, "Less enhancing tumour than this becomes non-enhancing core, where the task has both"
+    )
+    min_component_mm3: Amount = setting(0.0, "Smaller pieces are removed, but never the largest")
 
 
 class Settings(Section):
@@ -131,8 +189,10 @@ class Settings(Section):
     view: ViewSettings = ViewSettings()
     omt: OmtSettings = OmtSettings()
     network: NetworkSettings = NetworkSettings()
-    loss: dict[str, Amount] = {"dice": 1.0, "cross_entropy": 1.0}
-    loss_options: dict[str, dict[str, float]] = {}
+    loss: dict[str, Amount] = setting(
+        _LOSS, "Weights of `dice`, `cross_entropy`, `focal`, `tversky` and `generalised_dice`, as in `loss.dice=2`"
+    )
+    loss_options: dict[str, dict[str, float]] = setting({}, "Each term's options, as in `loss_options.dice.per_case=1`")
     net0: Net0Settings = Net0Settings()
     train: TrainSettings = TrainSettings()
     augment: AugmentSettings = AugmentSettings()

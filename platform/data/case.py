@@ -11,18 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_order
+from omtseg.config.task import Task
 from omtseg.data import anatomy, images
-from omtseg.data.find.files import MODALITIES, CaseFiles
+from omtseg.data.find.files import CaseFiles
 from omtseg.data.images import nifti, placing
 from omtseg.data.images.frame import Frame, Grid
 from omtseg.data.images.resolution import WORKING_MM, block_labels
 from omtseg.data.images.sequence import Cut, cut, in_range
-from omtseg.data.labels import count_regions, to_depth
+from omtseg.data.labels import Labels, count_classes, in_task, looks_binary, to_classes
 from omtseg.data.masks import label_values, stated_scheme
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box
 
-__all__ = ["MODALITIES", "Case", "add_labels", "read_case"]
+__all__ = ["Case", "add_labels", "read_case", "relabelled"]
 
 _CLEAR_UPTAKE = 0.5
 
@@ -35,18 +38,18 @@ class Case:
     brain: NDArray[np.bool_]  # (I, J, K): where any sequence differs from its background
     spacing_mm: tuple[float, float, float]  # of these arrays; the files' is `frame.grid.spacing_mm`
     frame: Frame
-    depth: NDArray[np.uint8] | None = None
-    region_voxels: tuple[int, int, int] | None = None  # WT, TC and ET over the whole label, cropped or not
-    scheme: str | None = None
+    task: Task | None = None  # of `labels`, unless they are empty and nothing names it
+    labels: Labels | None = None  # (I, J, K) class indices
+    class_voxels: tuple[int, ...] = ()  # of each class over the whole label, cropped or not
+    class_ml: tuple[float, ...] = ()  # the same, but measured in the label file itself
     review_reasons: tuple[str, ...] = ()  # what the checks of the scans found doubtful
-    region_ml: tuple[float, ...] | None = None  # as `region_voxels`, but measured in the label file itself
     label_review_reasons: tuple[str, ...] = ()  # kept apart, so that a label never shapes a prediction's row
     fine_fingerprint: str | None = None  # where `image` is averaged, and so no longer gives the scan's fingerprint
 
 
 def read_case(
     files: CaseFiles,
-    modalities: Sequence[str] = MODALITIES,
+    modalities: Sequence[str] = GLIOMA_SEQUENCES,
     *,
     with_labels: bool = False,
     working_mm: float = WORKING_MM,
@@ -70,6 +73,25 @@ def add_labels(case: Case, files: CaseFiles) -> Case:
         return _labelled(case, files)
 
 
+def relabelled(case: Case, task: Task) -> Case:
+    """The case with its labels as the classes of `task`, such as the one that pools several releases."""
+    assert case.labels is not None
+    if case.task is None:
+        return replace(case, task=task, class_voxels=(0,) * len(task.classes), class_ml=(0.0,) * len(task.classes))
+    targets = [index or 0 for index in case.task.indices_in(task)[1:]]
+    voxels, ml = (
+        np.bincount(targets, amounts, minlength=len(task.classes) + 1)[1:]
+        for amounts in (case.class_voxels, case.class_ml)
+    )
+    return replace(
+        case,
+        task=task,
+        labels=in_task(case.labels, case.task, task),
+        class_voxels=tuple(voxels.astype(int).tolist()),
+        class_ml=tuple(ml.tolist()),
+    )
+
+
 @contextmanager
 def _naming(files: CaseFiles) -> Iterator[None]:
     try:
@@ -86,7 +108,7 @@ def _read_scans(files: CaseFiles, modalities: Sequence[str], working_mm: float) 
     """One at a time: each file's memory is then reused for the next, which is quicker than asking for more."""
     if missing := [modality for modality in modalities if modality not in files.scans]:
         raise InputError(f"there is no {' or '.join(missing)} scan beside {files.scan_paths[0]}. Add the missing file.")
-    first = min(modalities, key=MODALITIES.index)
+    first = min(modalities, key=sequence_order)
     path = files.scan_paths[0]
     may_be_large = len(files.channels or ()) > 1 and path.lower().endswith(".nii.gz") and path not in files.twins
     if files.channels and may_be_large and (volumes := nifti.read_volumes(path, len(files.channels))):
@@ -154,7 +176,6 @@ def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) ->
         brain=brain,
         spacing_mm=frame.spacing_mm,
         frame=replace(frame, box=box),
-        scheme=files.scheme,
         fine_fingerprint=next((scan.fingerprint for scan in scans if scan.fingerprint), None),
     )
 
@@ -206,46 +227,49 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
         return placing.placed(boxed, start, tuple(span.stop - span.start for span in frame.grid_box))
 
     image = dict(zip(case.modalities, case.image, strict=True))
-    with np.errstate(invalid="ignore"):  # `to_depth` refuses what does not fit
-        stored = cropped(values.round().astype(np.uint8))
+    with np.errstate(invalid="ignore"):  # `to_classes` refuses what does not fit
+        stored = cropped(np.abs(values.round()).clip(max=255).astype(np.uint8))
     stored = stored[*(slice(step // 2, None, step) for step in frame.steps)]
     stored = placing.placed(stored, np.zeros(3, np.int64), frame.shape)
-    if not files.trust:
-        anatomy.check_label_extent(stored, case.brain, file.path)  # first, as it explains values that fit no scheme
-    scheme = stated_scheme(file, values, files.scheme)
-    if scheme is None and _shows_brats2021(stored, image, case.brain):
-        scheme = "brats2021"
-    elif scheme is None and not files.trust:
+    task = stated_scheme(file, values, files.scheme)
+    if task is None and _shows_brats2021(stored, image, case.brain):
+        task = SCHEMES["brats2021"]
+    elif task is None and looks_binary(values):
+        task = SCHEMES["binary"]
+    if not files.trust and (task is None or not task.background):
+        anatomy.check_label_extent(stored, case.brain, file.path)
+    if task is None and not files.trust:
         # A label that does not fit the scans cannot show its scheme, and to ask for that would hide the real fault.
-        labelled = np.minimum(stored, 1)
         voxels = int(np.count_nonzero(values)) // math.prod(frame.steps)
+        labelled = np.minimum(stored, 1)
         anatomy.check_label(
-            stored, labelled, image, case.brain, case.spacing_mm, scheme=None, tumour_voxels=voxels, path=file.path
+            labelled, image, case.brain, case.spacing_mm, task=None, tumour_voxels=voxels, path=file.path
         )
-    tumour = to_depth(values, scheme, file.path)
-    depth, region_voxels = cropped(tumour), count_regions(tumour)
-    region_ml = np.multiply(region_voxels, math.prod(frame.grid.spacing_mm) / 1000)
+    whole = to_classes(values, task, file.path)
+    if task is None:  # the label is empty, and needs no scheme
+        return replace(case, labels=np.zeros(frame.shape, np.uint8))
+    labels, class_voxels = cropped(whole), np.array(count_classes(whole, task))
+    class_ml = class_voxels * math.prod(frame.grid.spacing_mm) / 1000
     if max(frame.steps) > 1:
-        outside = np.subtract(region_voxels, count_regions(depth)) // math.prod(frame.steps)
-        depth = block_labels(depth, frame.steps)
-        region_voxels = tuple((outside + count_regions(depth)).tolist())
+        outside = (class_voxels - count_classes(labels, task)) // math.prod(frame.steps)
+        labels = block_labels(labels, frame.steps)
+        class_voxels = outside + count_classes(labels, task)
     reasons = anatomy.check_label(
-        stored,
-        depth,
+        labels,
         image,
         case.brain,
         case.spacing_mm,
-        scheme=scheme,
-        tumour_voxels=region_voxels[0],
+        task=task,
+        tumour_voxels=int(class_voxels.sum()),
         path=file.path,
         trust=files.trust,
     )
     return replace(
         case,
-        depth=depth,
-        region_voxels=region_voxels,
-        region_ml=tuple(region_ml.tolist()),
-        scheme=scheme,
+        task=task,
+        labels=labels,
+        class_voxels=tuple(class_voxels.tolist()),
+        class_ml=tuple(class_ml.tolist()),
         label_review_reasons=reasons,
     )
 

@@ -1,8 +1,11 @@
 """Names for what a case's files hold, so that results follow the content and not the path."""
 
 from collections.abc import Callable
+from typing import Any
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.task import Task
 from omtseg.data import images
 from omtseg.data.find.files import CaseFiles
 from omtseg.errors import InputError
@@ -35,5 +38,14 @@ def _key(files: CaseFiles, with_label: bool, digest: Callable[[str], str]) -> st
     except FileNotFoundError as error:
         raise InputError(f"{files.name}: {error.filename or error} is missing. Restore it.") from None
     scans = {modality: digests[path] for modality, path in files.scans.items()}
-    label = (digests[files.label], files.scheme) if with_label and files.label else None
+    label = (digests[files.label], _meaning(files.scheme)) if with_label and files.label else None
     return key_of(scans, files.channels, label)
+
+
+def _meaning(scheme: Task | None) -> Any:
+    """What decides how a label file is read. Colours and sequences play no part."""
+    if scheme is None:
+        return None
+    meaning = [scheme.learned(), sorted(scheme.index_of_value.items()), scheme.any_value]
+    known = SCHEMES.get(scheme.name)
+    return scheme.name if known and scheme.with_sequences(()) == known else meaning

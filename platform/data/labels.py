@@ -1,65 +1,57 @@
-"""Label schemes, and the one form that labels take inside the program.
+"""Between the values that label files store, and the class indices of a `Task` that labels are inside the program."""
 
-That form is *depth*, a uint8 volume that counts the nested regions around a voxel: 0 background, 1 oedema,
-2 core that does not enhance, 3 enhancing tumour. Region r of REGIONS is `depth > r`.
-"""
-
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.task import Task
 from omtseg.errors import InputError
 
-REGIONS = ("WT", "TC", "ET")
+if TYPE_CHECKING:
+    from torch import Tensor
 
-# Each scheme's stored values, and the depth of each.
-SCHEMES: dict[str, dict[int, int]] = {
-    "brats2021": {0: 0, 1: 2, 2: 1, 4: 3},
-    "brats2023": {0: 0, 1: 2, 2: 1, 3: 3},
-    "brats2024": {0: 0, 1: 2, 2: 1, 3: 3, 4: 0},  # 4 is the resection cavity
-    "brats2024-ped": {0: 0, 1: 3, 2: 2, 3: 2, 4: 1},  # 3 is a cyst
-    "lumiere": {0: 0, 1: 3, 2: 2, 3: 1},
-    "msd": {0: 0, 1: 1, 2: 2, 3: 3},
-}
+Labels = NDArray[np.uint8]
+Array = TypeVar("Array", NDArray[Any], "Tensor")
+Amount = TypeVar("Amount", int, float)
 
 
-def check_scheme(scheme: str) -> str:
-    if scheme not in SCHEMES:
-        raise InputError(f"'{scheme}' is not a label scheme. --labels takes one of {', '.join(SCHEMES)}.")
-    return scheme
+def to_classes(values: NDArray[Any], task: Task | None, source: str = "The label volume") -> Labels:
+    """Class indices from stored values of any numeric type. Errors call the volume `source`.
 
-
-def to_depth(values: NDArray[Any], scheme: str | None, source: str = "The label volume") -> NDArray[np.uint8]:
-    """Depth from stored values of any numeric type. Errors call the volume `source`.
-
-    A value that the scheme lacks is refused, and so is an unknown scheme unless the volume is empty.
+    A value that the task lacks is refused, and so is an unknown task unless the volume is empty.
     """
     labelled = values != 0
     found = values[labelled]
-    whole = np.rint(found) if found.dtype.kind == "f" else found
     if found.dtype.kind == "f" and not _stands_for_whole_numbers(found):
         raise InputError(
             f"{source} holds fractions or NaNs, so it is not a label map. "
             "If it was resampled, resample the original again with nearest-neighbour interpolation."
         )
-    present = {int(value) for value in np.unique(whole)} - {0}
-    table = SCHEMES[check_scheme(scheme)] if scheme else {0: 0}
-    if stray := sorted(present - table.keys()):
-        fitting = [name for name, other in SCHEMES.items() if present <= other.keys()]
-        remedy = (
-            f"Say which it is with --labels SCHEME (these values fit {', '.join(fitting)})."
-            if fitting
-            else "No --labels scheme has these values: correct the file."
-        )
-        listed = ", ".join(map(str, stray[:8])) + (", …" if len(stray) > 8 else "")
-        if not scheme:
-            raise InputError(f"{source} holds the values {listed}, and nothing names its label scheme. {remedy}")
-        count = np.count_nonzero(~np.isin(whole, list(table)))
-        raise InputError(f"{source} has {count:,} voxels labelled {listed}, which the scheme {scheme} lacks. {remedy}")
-    depth = np.zeros(values.shape, np.uint8)
-    depth[labelled] = np.array([table.get(value, 0) for value in range(5)], np.uint8)[whole.astype(np.uint8)]
-    return depth
+    whole = np.rint(found) if found.dtype.kind == "f" else found
+    distinct = np.unique(whole)
+    present = [int(value) for value in distinct]
+    table = task.index_of_value if task else {0: 0}
+    if task and task.any_value:
+        table = {value: 1 for value in present if value > 0} | table
+    if stray := [value for value in present if value not in table]:
+        raise _stray_values(source, task, present, stray, count=int(np.count_nonzero(np.isin(whole, stray))))
+    labels = np.zeros(values.shape, np.uint8)
+    labels[labelled] = np.array([table[value] for value in present], np.uint8)[distinct.searchsorted(whole)]
+    return labels
+
+
+def _stray_values(source: str, task: Task | None, present: list[int], stray: list[int], count: int) -> InputError:
+    fitting = [name for name, other in SCHEMES.items() if set(present) <= other.index_of_value.keys()]
+    remedy = f"Say which it is with --labels SCHEME (these values fit {', '.join(fitting)})" if fitting else ""
+    remedy += ", or name" if fitting else "Correct the file, or name"
+    remedy += " its classes in a file for --labels. With --labels binary, every value above 0 is tumour."
+    listed = ", ".join(map(str, stray[:8])) + (", …" if len(stray) > 8 else "")
+    if task is None:
+        return InputError(f"{source} holds the values {listed}, and nothing names its label scheme. {remedy}")
+    return InputError(f"{source} has {count:,} voxels labelled {listed}, which the scheme {task.name} lacks. {remedy}")
 
 
 def _stands_for_whole_numbers(values: NDArray[Any]) -> bool:
@@ -72,14 +64,45 @@ def _stands_for_whole_numbers(values: NDArray[Any]) -> bool:
     return bool((errors < (0.1 if one_each else 0.01)).all())
 
 
-def from_depth(depth: NDArray[Any], scheme: str) -> NDArray[np.uint8]:
-    """The values that `scheme` stores. Where it has two for one depth, the lower is used."""
-    table = SCHEMES[check_scheme(scheme)]
-    values = np.array([min(value for value in table if table[value] == level) for level in range(4)], np.uint8)
-    return values.take(depth)
+def looks_binary(values: NDArray[Any]) -> bool:
+    """Whether every labelled voxel is 1, or every one is 255, as tools write a mask of one class."""
+    found = values[values != 0]
+    return bool(found.size) and any((np.rint(found) == value).all() for value in (1, 255))
 
 
-def count_regions(depth: NDArray[np.uint8]) -> tuple[int, int, int]:
-    """The voxels in WT, TC and ET."""
-    whole, core, enhancing = (int(np.count_nonzero(depth > region)) for region in range(3))
-    return whole, core, enhancing
+def to_values(labels: NDArray[Any], task: Task) -> NDArray[Any]:
+    """The values that the task's files store, as uint8, or as uint16 if it has one above 255."""
+    return np.array(task.written_values, np.min_scalar_type(max(task.written_values))).take(labels)
+
+
+def in_task(labels: Labels, source: Task, target: Task) -> Labels:
+    """Class indices of `source` as those of `target`. A class that the target lacks becomes background."""
+    indices = [index or 0 for index in source.indices_in(target)]
+    return labels if indices == list(range(len(indices))) else np.array(indices, np.uint8).take(labels)
+
+
+def in_region(labels: Array, indices: Sequence[int]) -> Array:
+    """Where an array or a tensor holds one of the rising class `indices`. Comparing is quicker than a lookup."""
+    if len(indices) > 1 and indices[-1] - indices[0] + 1 == len(indices):
+        inside: Any = labels >= indices[0]
+        inside &= labels <= indices[-1]
+    else:
+        inside = labels == indices[0]
+        for index in indices[1:]:
+            inside |= labels == index
+    return inside  # type: ignore[no-any-return]
+
+
+def count_classes(labels: Labels, task: Task) -> tuple[int, ...]:
+    """The voxels of each of the task's classes, without the background."""
+    return tuple(int(np.count_nonzero(labels == index)) for index in range(1, len(task.classes) + 1))
+
+
+def by_region(by_class: Sequence[Amount], task: Task) -> dict[str, Amount]:
+    """Each region's total, from an amount for each class."""
+    return {name: sum(by_class[index - 1] for index in task.indices(name)) for name in task.region_names}
+
+
+def volume_column(region: str) -> str:
+    """The column of cases.csv that holds a region's volume."""
+    return f"{region.lower()}_ml"

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.config.schemes import SCHEMES
 from omtseg.data import anatomy, images
 from omtseg.data.find.discovery import MaskFile, find_masks
 from omtseg.data.images import nifti
 from omtseg.data.images.frame import Grid
-from omtseg.data.labels import SCHEMES, to_depth
+from omtseg.data.labels import to_depth
 from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box, bounding_box

@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find import dataset_json
-from omtseg.data.find.files import MODALITIES
 from omtseg.data.images import nifti
-from omtseg.data.labels import from_depth
+from omtseg.data.labels import to_values
 
 Field = NDArray[np.float32]
 
 _BRAIN_RADII_MM = np.array([69.0, 85.0, 66.0])
-# Intensities in the order of MODALITIES: FLAIR, T1, T1CE, T2.
+# Intensities in the order of GLIOMA_SEQUENCES: FLAIR, T1, T1CE, T2.
 _WHITE = (0.42, 0.72, 0.62, 0.30)
 _GREY = (0.54, 0.52, 0.49, 0.46)
 _FLUID = (0.12, 0.17, 0.16, 1.00)
@@ -35,7 +36,7 @@ _SOLID_CORE = (0.78, 0.38, 0.35, 0.84)
 @dataclass(frozen=True, eq=False)
 class Phantom:
     image: Field  # (4, I, J, K) in RAS order: whole numbers, positive in the brain and zero outside
-    depth: NDArray[np.uint8]
+    labels: NDArray[np.uint8]  # 1 oedema, 2 non-enhancing core, 3 enhancing tumour
     affine: NDArray[np.float64]
 
 
@@ -53,9 +54,9 @@ def make_phantom(
     space = _Space(shape, np.divide(spacing_mm, radii_mm), rng)
     image, inward = _healthy_brain(space)
     brain = inward > 0
-    depth = np.zeros(tuple(shape), np.uint8)
+    labels = np.zeros(tuple(shape), np.uint8)
     if tumour:
-        depth = _grow_tumour(_Space(shape, space.steps, np.random.default_rng([seed, 1])), image, inward, enhancing)
+        labels = _grow_tumour(_Space(shape, space.steps, np.random.default_rng([seed, 1])), image, inward, enhancing)
     texture = 0.02 * space.noise(12)
     for channel in image:
         channel *= 1 + 0.04 * space.noise(1.5) + texture  # the first is the coil's bias field
@@ -63,7 +64,7 @@ def make_phantom(
         channel[...] = np.rint(np.maximum(channel * rng.uniform(600, 1400), 1)) * brain
     affine = np.diag([*spacing_mm, 1.0])
     affine[:3, 3] = (np.asarray(spacing_mm) - extent_mm) / 2
-    return Phantom(image, depth, affine)
+    return Phantom(image, labels, affine)
 
 
 def write_phantoms(
@@ -86,15 +87,15 @@ def write_phantoms(
 def write_phantom(folder: str, phantom: Phantom, scheme: str = "brats2023") -> str:
     """Write one case as `<folder's name>_{flair,t1,t1ce,t2,seg}.nii.gz`, with a dataset.json that names the scheme."""
     header = Nifti1Header()
-    header.set_data_shape(phantom.depth.shape)
+    header.set_data_shape(phantom.labels.shape)
     header.set_qform(phantom.affine, "scanner")
     header.set_sform(phantom.affine, "scanner")
     header.set_xyzt_units("mm")
-    volumes: dict[str, NDArray[Any]] = dict(zip(MODALITIES, phantom.image.astype(np.int16), strict=True))
-    volumes["seg"] = from_depth(phantom.depth, scheme)
+    volumes: dict[str, NDArray[Any]] = dict(zip(GLIOMA_SEQUENCES, phantom.image.astype(np.int16), strict=True))
+    volumes["seg"] = to_values(phantom.labels, SCHEMES[scheme])
     for role, volume in volumes.items():
         storage.write_bytes(storage.join(folder, f"{storage.name(folder)}_{role}.nii.gz"), nifti.encode(volume, header))
-    storage.write_json(storage.join(folder, dataset_json.FILE_NAME), dataset_json.describe_labels(scheme))
+    storage.write_json(storage.join(folder, dataset_json.FILE_NAME), dataset_json.describe_labels(SCHEMES[scheme]))
     return folder
 
 
@@ -148,7 +149,7 @@ def _healthy_brain(space: _Space) -> tuple[Field, Field]:
     cerebellum = 0.4 * (1 - space.ellipsoid((0, -0.48, -0.62), (0.66, 0.38, 0.34)))
     stem = 0.2 * (1 - space.ellipsoid((0, -0.12, -0.58), (0.19, 0.17, 0.42)))
     inward = np.maximum(np.maximum(cerebrum, cerebellum), stem) + 0.008 * space.noise(5)
-    image = np.empty((len(MODALITIES), *inward.shape), np.float32)
+    image = np.empty((len(GLIOMA_SEQUENCES), *inward.shape), np.float32)
     image[:] = np.reshape(_WHITE, (-1, 1, 1, 1))
 
     # Sulci follow the zero set of a random field that changes little with depth. The fissure parts the hemispheres.
@@ -171,7 +172,7 @@ def _healthy_brain(space: _Space) -> tuple[Field, Field]:
 
 
 def _grow_tumour(space: _Space, image: Field, inward: Field, enhancing: bool) -> NDArray[np.uint8]:
-    """Paint a core within oedema into one hemisphere, and return its depth."""
+    """Paint a core within oedema into one hemisphere, and return its labels."""
     rng = space.rng
     centre = np.array([rng.choice([-1, 1]) * rng.uniform(0.3, 0.48), rng.uniform(-0.45, 0.42), rng.uniform(0.0, 0.4)])
     size = rng.uniform(0.2, 0.31)
@@ -188,12 +189,12 @@ def _grow_tumour(space: _Space, image: Field, inward: Field, enhancing: bool) ->
         _paint(image, np.multiply(tissue, rng.uniform(0.94, 1.06, len(tissue))).tolist(), share)
 
     paint(_OEDEMA, 0.92 * space.inside(whole, 0.02))
-    depth: NDArray[np.uint8] = (whole > 0).astype(np.uint8)
-    depth[core > 0] = 3 if enhancing else 2
+    labels: NDArray[np.uint8] = (whole > 0).astype(np.uint8)
+    labels[core > 0] = 3 if enhancing else 2
     paint(_ENHANCING if enhancing else _SOLID_CORE, space.inside(core))
     if enhancing:
         necrosis = core - size * rng.uniform(0.28, 0.42) * np.clip(1 + 0.25 * space.noise(20), 0.6, 1.4)
         paint(_NECROSIS, space.inside(necrosis))
-        depth[necrosis > 0] = 2
+        labels[necrosis > 0] = 2
     image *= np.where(core > 0, texture, np.float32(1))
-    return depth
+    return labels

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from pydantic import BaseModel
 
+from omtseg.config.schemes import SCHEMES, is_glioma
+from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_order
+from omtseg.config.task import Task
 from omtseg.data.case import Case, add_labels, read_case
-from omtseg.data.find.files import MODALITIES, CaseFiles
+from omtseg.data.find.files import CaseFiles
 from omtseg.data.images import fingerprints
-from omtseg.data.labels import REGIONS
+from omtseg.data.labels import by_region
 from omtseg.errors import InputError
 
 
@@ -22,15 +25,23 @@ class CaseSummary(BaseModel):
     spacing_mm: tuple[float, float, float] | None = None
     brain_ml: float | None = None
     scheme: str | None = None
-    region_ml: dict[str, float] | None = None  # by WT, TC and ET
+    own_task: Task | None = None  # where `scheme` is none that omtseg knows by name
+    class_ml: dict[str, float] = {}  # by each class's `tissue`
+    region_ml: dict[str, float] | None = None
     fingerprint: str | None = None
     problems: list[str] = []
     review_reasons: list[str] = []  # what looks wrong in the scans or the label, though not clearly enough to refuse
 
+    @property
+    def task(self) -> Task | None:
+        return self.own_task or SCHEMES.get(self.scheme or "")
 
-def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES) -> CaseSummary:
+
+def survey_case(files: CaseFiles, modalities: Sequence[str] = GLIOMA_SEQUENCES) -> CaseSummary:
     """Read the case with every check. A fault of the labels leaves the scans' figures in place."""
-    summary = CaseSummary(name=files.name, labelled=files.label is not None, scheme=files.scheme)
+    summary = CaseSummary(
+        name=files.name, labelled=files.label is not None, scheme=files.scheme.name if files.scheme else None
+    )
     try:
         case = read_case(files, modalities)
         voxel_ml = float(np.prod(case.spacing_mm)) / 1000
@@ -40,9 +51,11 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = MODALITIES) -> Cas
         summary.review_reasons += case.review_reasons
         if summary.labelled:
             case = add_labels(case, files)
-            summary.scheme = case.scheme
             summary.review_reasons += case.label_review_reasons
-            summary.region_ml = dict(zip(REGIONS, case.region_ml or (), strict=True))
+        if task := case.task:
+            summary.scheme, summary.own_task = task.name, None if task == SCHEMES.get(task.name) else task
+            summary.class_ml = {kind.tissue: ml for kind, ml in zip(task.classes, case.class_ml, strict=True)}
+            summary.region_ml = by_region(case.class_ml, task)
     except InputError as error:
         summary.problems.append(str(error))
     return summary
@@ -54,7 +67,7 @@ def fingerprint(case: Case) -> str:
     It survives renaming, another axis order, numeric type or compression, cropping and padding of the background,
     rescaled intensities, and leaving out other sequences. It does not survive resampling or clipping.
     """
-    scan = case.image[case.modalities.index(min(case.modalities, key=MODALITIES.index))]
+    scan = case.image[case.modalities.index(min(case.modalities, key=sequence_order))]
     return case.fine_fingerprint or fingerprints.of_scan(scan)
 
 
@@ -65,3 +78,12 @@ def find_duplicates(summaries: Iterable[CaseSummary]) -> list[list[str]]:
         if summary.fingerprint:
             names[summary.fingerprint].append(summary.name)
     return sorted(sorted(group) for group in names.values() if len(group) > 1)
+
+
+def hold_binary_masks(summaries: Iterable[CaseSummary]) -> bool:
+    """Whether labels that were read as BraTS's tissues have the value 1 and no other, in every case that has any."""
+    drawn = [(summary.task, summary.class_ml) for summary in summaries if any(summary.class_ml.values())]
+    return bool(drawn) and all(
+        task and is_glioma(task) and all(1 in kind.values for kind in task.classes if class_ml[kind.tissue])
+        for task, class_ml in drawn
+    )

@@ -8,8 +8,9 @@ from typing import Protocol
 
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.content import content_key, etag_key
-from omtseg.data.find.files import MODALITIES, CaseFiles
+from omtseg.data.find.files import CaseFiles
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
 from omtseg.errors import InputError
@@ -54,7 +55,7 @@ def version_of(files: CaseFiles) -> str:
 def check_cases(
     data: str,
     reading: ReadOptions = ReadOptions(),
-    modalities: Sequence[str] = MODALITIES,
+    modalities: Sequence[str] = GLIOMA_SEQUENCES,
     *,
     cache: Cache | None = None,
 ) -> CheckedData:

@@ -6,7 +6,8 @@ from pathlib import Path
 import nibabel
 import numpy as np
 
-from omtseg.data.case import MODALITIES, read_case
+from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import make_phantom
 
@@ -38,7 +39,7 @@ def save(path, voxels, affine=None):
 
 def write_case(folder, name="BraTS2021_00001", *, seed=0, affine=None, **replaced):
     """A case in the 2021 layout. Keywords replace its volumes, and None leaves one out."""
-    volumes = dict(zip(MODALITIES, phantom(seed).image, strict=True)) | {"seg": labels(seed=seed)} | replaced
+    volumes = dict(zip(GLIOMA_SEQUENCES, phantom(seed).image, strict=True)) | {"seg": labels(seed=seed)} | replaced
     return {
         role: save(folder / name / f"{name}_{role}.nii.gz", volume, affine)
         for role, volume in volumes.items()
@@ -54,7 +55,7 @@ def only_files(data, **options):
 
 
 def read_only(data, with_labels=True, **options):
-    return read_case(only_files(data, **options), options.get("modalities", MODALITIES), with_labels=with_labels)
+    return read_case(only_files(data, **options), options.get("modalities", GLIOMA_SEQUENCES), with_labels=with_labels)
 
 
 def assert_is_phantom(case, seed=0):

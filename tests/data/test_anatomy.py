@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from omtseg.data import anatomy
-from omtseg.data.find.files import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.labels import from_depth
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import InputError
@@ -29,7 +29,7 @@ IMAGE = phantom().image
 BRAIN = IMAGE[0] > 0
 
 
-def reasons(image, names=MODALITIES, spacing_mm=SPACING_MM, trust=True):
+def reasons(image, names=GLIOMA_SEQUENCES, spacing_mm=SPACING_MM, trust=True):
     image = np.asarray(image, np.float32)
     paths = {name: f"/scans/{name}.nii" for name in names}
     return anatomy.check_scans(image, (image != 0).any(axis=0), spacing_mm, paths, trust=trust)
@@ -41,7 +41,7 @@ def replaced(channel, volume):
     return image
 
 
-def label_reasons(depth, names=MODALITIES, trust=True):
+def label_reasons(depth, names=GLIOMA_SEQUENCES, trust=True):
     image = dict(zip(names, IMAGE, strict=False))
     values, voxels = from_depth(depth, "brats2021"), np.count_nonzero(depth)
     options = {"scheme": "brats2021", "tumour_voxels": voxels, "path": "/scans/seg.nii", "trust": trust}
@@ -51,7 +51,7 @@ def label_reasons(depth, names=MODALITIES, trust=True):
 def test_a_clean_case_passes_with_any_of_its_sequences_under_any_names_and_scaling():
     for count in range(1, 5):
         for subset in itertools.combinations(range(4), count):
-            assert reasons(IMAGE[list(subset)], [MODALITIES[channel] for channel in subset]) == ()
+            assert reasons(IMAGE[list(subset)], [GLIOMA_SEQUENCES[channel] for channel in subset]) == ()
     assert reasons(IMAGE[::-1], OTHER_NAMES) == ()
     assert reasons([BRAIN * (scan - scan[BRAIN].mean()) / scan[BRAIN].std() for scan in IMAGE]) == ()
     assert reasons(IMAGE * 1e30) == reasons(IMAGE * 1e-30) == ()
@@ -63,7 +63,7 @@ def test_a_clean_case_passes_with_any_of_its_sequences_under_any_names_and_scali
 def test_a_moved_sequence_is_named_with_its_move(channel, axis, one_mask):
     def reason(volume):
         (found,) = reasons(replaced(channel, volume * BRAIN if one_mask else volume))
-        assert found.startswith(f"{MODALITIES[channel]} does not align with the other sequences: ")
+        assert found.startswith(f"{GLIOMA_SEQUENCES[channel]} does not align with the other sequences: ")
         return found
 
     scan = IMAGE[channel]
@@ -86,7 +86,7 @@ def test_partial_coverage_is_measured_and_flagged(channel, axis, background):
     kept = np.indices(BRAIN.shape)[axis] < 32
     image = replaced(channel, BRAIN * (IMAGE[channel] * kept + background))
     (reason,) = reasons(image, trust=False)
-    share = re.fullmatch(rf"{MODALITIES[channel]} covers only (\d+)% of the brain", reason)[1]
+    share = re.fullmatch(rf"{GLIOMA_SEQUENCES[channel]} covers only (\d+)% of the brain", reason)[1]
     assert int(share) == pytest.approx(100 * kept[BRAIN].mean(), abs=2)
 
 
@@ -105,9 +105,9 @@ def test_a_near_copy_is_refused(source, target):
 
 def test_every_wrong_order_says_which_sequence_is_which():
     for subset in (*itertools.combinations(range(4), 2), (0, 1, 3), (0, 1, 2, 3)):
-        names = [MODALITIES[channel] for channel in subset]
+        names = [GLIOMA_SEQUENCES[channel] for channel in subset]
         for order in list(itertools.permutations(subset))[1:]:
-            wrong = {name: MODALITIES[c] for name, c in zip(names, order, strict=True) if name != MODALITIES[c]}
+            wrong = {name: GLIOMA_SEQUENCES[c] for name, c in zip(names, order, strict=True) if name != GLIOMA_SEQUENCES[c]}
             (reason,) = reasons(IMAGE[list(order)], names)
             if len(wrong) == 2:
                 assert reason == f"{' and '.join(wrong)} seem to be swapped"
@@ -193,5 +193,5 @@ def test_a_label_is_refused_only_where_a_flair_must_show_it():
 def test_any_array_is_judged_without_an_error(shape, channels, levels, voxel_mm):
     rng = np.random.default_rng(0)
     image = rng.integers(1, levels + 1, (channels, *shape)).astype(np.float32)
-    found = reasons(image, MODALITIES[:channels], (voxel_mm,) * 3)
+    found = reasons(image, GLIOMA_SEQUENCES[:channels], (voxel_mm,) * 3)
     assert found and "nan" not in " ".join(found)  # no box of noise passes for a brain

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from omtseg.data.case import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.images.background import is_plain
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import InputError
@@ -21,7 +21,7 @@ def clean():
 
 def read(folder, volumes, affine=None):
     affine = clean()[1] if affine is None else affine
-    write_case(folder, affine=affine, seg=None, **dict(zip(MODALITIES, volumes, strict=True)))
+    write_case(folder, affine=affine, seg=None, **dict(zip(GLIOMA_SEQUENCES, volumes, strict=True)))
     case = read_only(folder, with_labels=False)
     image, brain = np.zeros((4, *case.frame.grid.shape), np.float32), np.zeros(case.frame.grid.shape, bool)
     image[:, *case.frame.box], brain[case.frame.box] = case.image, case.brain

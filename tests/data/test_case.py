@@ -15,9 +15,11 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from omtseg.data.case import MODALITIES, read_case
+from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.data.case import read_case
 from omtseg.data.images import nifti
-from omtseg.data.labels import SCHEMES, from_depth
+from omtseg.config.schemes import SCHEMES
+from omtseg.data.labels import from_depth
 from omtseg.data.masks import read_mask, read_note
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
@@ -29,7 +31,7 @@ FLAIR, T1, T1CE, T2 = phantom().image
 
 def test_a_case_is_cropped_with_a_margin_and_knows_its_place(tmp_path):
     padded = np.pad(phantom().image, [(0, 0), (5, 0), (0, 7), (3, 3)])
-    write_case(tmp_path, seg=None, **dict(zip(MODALITIES, padded, strict=True)))
+    write_case(tmp_path, seg=None, **dict(zip(GLIOMA_SEQUENCES, padded, strict=True)))
     case = pickle.loads(pickle.dumps(read_only(tmp_path, with_labels=False)))
     voxels = np.argwhere(padded[0])
     low, high = np.maximum(voxels.min(0) - 2, 0), np.minimum(voxels.max(0) + 3, padded.shape[1:])
@@ -108,7 +110,7 @@ def test_all_48_orientations_give_one_case_and_one_mask_in_world_space(tmp_path)
     fingerprints = set()
     for axes, flips in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
         turned = {}
-        for role, volume in zip((*MODALITIES, "seg"), (*phantom().image, labels()), strict=True):
+        for role, volume in zip((*GLIOMA_SEQUENCES, "seg"), (*phantom().image, labels()), strict=True):
             turned[role] = nibabel.Nifti1Image(volume, phantom().affine).as_reoriented(np.array([axes, flips]).T)
             turned[role].to_filename(tmp_path / f"BraTS2021_00001_{role}.nii")
         case = read_only(tmp_path)
@@ -130,7 +132,7 @@ def test_outputs_keep_an_oblique_qform_and_sform(tmp_path, kind, order):
     sform, qform = phantom().affine.copy(), phantom().affine.copy()
     sform[:3] = Rotation.from_euler("xyz", (100, -20, 12), degrees=True).as_matrix() @ sform[:3]
     qform[:3] = Rotation.from_euler("z", 7, degrees=True).as_matrix() @ qform[:3]
-    for modality, volume in zip(MODALITIES, phantom().image, strict=True):
+    for modality, volume in zip(GLIOMA_SEQUENCES, phantom().image, strict=True):
         scan = kind(volume, None, kind.header_class(endianness=order))
         scan.set_sform(sform, "mni")
         scan.set_qform(qform, "scanner")
@@ -155,7 +157,7 @@ def test_any_numeric_type_is_read(tmp_path, dtype):
 def test_normalised_scans_with_another_background_are_the_same_brain(tmp_path, stored):
     paths = write_case(tmp_path)
     plain = read_only(tmp_path)
-    for modality, volume in zip(MODALITIES, phantom().image, strict=True):
+    for modality, volume in zip(GLIOMA_SEQUENCES, phantom().image, strict=True):
         nibabel.Nifti1Image(volume / 977 - 3, phantom().affine, dtype=stored).to_filename(paths[modality])
     case = read_only(tmp_path)
     assert np.array_equal(case.brain, plain.brain)
@@ -221,7 +223,7 @@ def with_skull(volume):
     [
         ({"t1": T1CE, "t1ce": T1}, r"_t1.nii.gz.*_t1ce.nii.gz.*swapped.*--trust-names", True),
         ({"flair": T2, "t2": FLAIR}, r"_flair.nii.gz.*_t2.nii.gz.*swapped", True),
-        (dict(zip(MODALITIES, map(with_skull, phantom().image), strict=True)), "skull stripping", True),
+        (dict(zip(GLIOMA_SEQUENCES, map(with_skull, phantom().image), strict=True)), "skull stripping", True),
         ({"t1ce": T1}, r"given twice.*_t1.nii.gz.*_t1ce.nii.gz", False),
         ({"t2": with_voxel(T2, np.nan)}, "_t2.nii.gz holds 1 NaN", False),
         ({"t2": T2.astype(float) * 1e300}, "_t2.nii.gz holds intensities beyond", False),

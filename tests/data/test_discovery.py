@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omtseg import storage
-from omtseg.data.case import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.discovery import find_cases, find_masks
 from omtseg.data.find.names import parse_stem
 from omtseg.errors import InputError
@@ -87,7 +87,7 @@ def test_layouts(tmp_path, pattern, name, scheme, patient):
     touch(tmp_path, "survival.csv", "__MACOSX/x_t1.nii.gz", str(Path(label).with_name("._" + Path(label).name)))
     files = pickle.loads(pickle.dumps(only_files(tmp_path)))
     assert (files.name, files.scheme, files.patient) == (name, scheme, patient)
-    assert (files.scans, files.label) == (dict(zip(MODALITIES, scans, strict=True)), label)
+    assert (files.scans, files.label) == (dict(zip(GLIOMA_SEQUENCES, scans, strict=True)), label)
     assert {case: (mask.path, mask.scheme) for case, mask in find_masks(str(tmp_path)).items()} == {
         name: (label, scheme)
     }
@@ -97,7 +97,7 @@ def test_decathlon(tmp_path):
     image, label, unlabelled = touch(tmp_path, "{imagesTr,labelsTr}/BRATS_001.nii.gz", "imagesTs/BRATS_485.nii.gz")
     (tmp_path / "dataset.json").write_text(json.dumps(DECATHLON))
     first, second = find_cases(str(tmp_path)).cases
-    assert (first.scan_paths, first.channels, first.label, first.scheme) == ((image,), MODALITIES, label, "msd")
+    assert (first.scan_paths, first.channels, first.label, first.scheme) == ((image,), GLIOMA_SEQUENCES, label, "msd")
     assert (second.scan_paths, second.label) == ((unlabelled,), None)
     assert only_files(tmp_path / "imagesTs") == only_files(unlabelled) == second
     assert find_masks(str(tmp_path / "labelsTr"))["BRATS_001"].scheme == "msd"
@@ -116,7 +116,7 @@ def test_nnunet_is_refused_until_something_gives_the_order(tmp_path):
 
 def test_numbers_that_count_cases_are_not_channels(tmp_path):
     touch(tmp_path, "{imagesTr,labelsTr}/case_0000.nii.gz", "{imagesTr,labelsTr}/case_0001.nii.gz")
-    assert [files.name for files in find_cases(str(tmp_path), channels=MODALITIES).cases] == ["case_0000", "case_0001"]
+    assert [files.name for files in find_cases(str(tmp_path), channels=GLIOMA_SEQUENCES).cases] == ["case_0000", "case_0001"]
 
 
 def test_one_bad_case_leaves_the_others(tmp_path):
@@ -258,7 +258,7 @@ def test_bad_arguments(tmp_path, folder, options, message):
 
 
 WORDS = [
-    *MODALITIES,
+    *GLIOMA_SEQUENCES,
     "seg",
     "mask",
     "0000",
@@ -277,7 +277,7 @@ ENDINGS = st.sampled_from(
     [
         [".nii"],
         [".nii", ".nii.gz"],
-        [f"_{role}.nii" for role in (*MODALITIES, "seg")],
+        [f"_{role}.nii" for role in (*GLIOMA_SEQUENCES, "seg")],
         [f"_000{n}.nii" for n in range(4)],
     ]
 )
@@ -289,7 +289,7 @@ def test_any_tree_gives_safe_unique_names_and_uses_no_file_twice(stems, stated):
     listing = {f"/data/{'/'.join(parts)}{ending}": 1 for parts, endings in stems for ending in endings}
     with mock.patch.object(storage, "list_files", return_value=dict(sorted(listing.items()))):
         try:
-            found = find_cases("/data", channels=MODALITIES if stated else None)
+            found = find_cases("/data", channels=GLIOMA_SEQUENCES if stated else None)
             masks = find_masks("/data")
         except InputError:
             return

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from omtseg import storage
 from omtseg.data import images
-from omtseg.data.case import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.content import content_key
 from omtseg.data.images.frame import Grid
 from omtseg.data.labels import to_depth
@@ -79,7 +79,7 @@ def test_an_nrrd_lies_where_its_space_says(tmp_path, space):
 @pytest.mark.parametrize("suffix, as_vectors", [(".nrrd", True), (".nrrd", False), (".mha", True), (".mha", False)])
 def test_sequences_may_share_one_file(tmp_path, suffix, as_vectors):
     paths = write_case(tmp_path)
-    volumes = [SimpleITK.ReadImage(paths[modality]) for modality in MODALITIES]
+    volumes = [SimpleITK.ReadImage(paths[modality]) for modality in GLIOMA_SEQUENCES]
     SimpleITK.WriteImage((SimpleITK.Compose if as_vectors else SimpleITK.JoinSeries)(volumes), tmp_path / f"a{suffix}")
     file = images.read(str(tmp_path / f"a{suffix}"))
     assert np.array_equal(file.stored, np.moveaxis(phantom().image, 0, -1))
@@ -281,7 +281,7 @@ def test_nor_does_it_in_the_other_formats(tmp_path, name, header):
 
 @pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
 def test_outputs_hold_no_text_from_the_scan(tmp_path, kind):
-    for modality, volume in zip(MODALITIES, phantom().image, strict=True):
+    for modality, volume in zip(GLIOMA_SEQUENCES, phantom().image, strict=True):
         scan = kind(volume, phantom().affine)
         for field in scan.header:
             if scan.header[field].dtype.kind == "S" and field != "magic":

@@ -7,7 +7,7 @@ import pytest
 
 from omtseg import storage
 from omtseg.data.find.discovery import find_cases
-from omtseg.data.find.files import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.splits import make_splits
 
 PEOPLE = ["p1", "p12", "p3"], ["smith", "jones", "o'neil"], ["0417", "0522", "1301"], ["GBM_017", "GBM_018", "GBM_101"]
@@ -15,7 +15,7 @@ PEOPLE = ["p1", "p12", "p3"], ["smith", "jones", "o'neil"], ["0417", "0522", "13
 
 def cases_by_prefix(prefixes):
     """The case of each path prefix, to which the sequences' names are added."""
-    listing = {f"/data/{prefix}{sequence}.nii": 1 for prefix in prefixes for sequence in MODALITIES}
+    listing = {f"/data/{prefix}{sequence}.nii": 1 for prefix in prefixes for sequence in GLIOMA_SEQUENCES}
     with mock.patch.object(storage, "list_files", return_value=dict(sorted(listing.items()))):
         found = find_cases("/data")
     assert not found.problems and len(found.cases) == len(prefixes)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from omtseg.data.case import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
@@ -30,7 +30,7 @@ def test_a_summary_has_the_volumes(tmp_path):
 def test_copies_are_found_by_content_and_faults_are_reported(tmp_path):
     write_case(tmp_path, "original")
     padded = np.pad(phantom().image, [(0, 0), (1, 0), (3, 2), (0, 5)]).astype(np.int16)
-    write_case(tmp_path, "copy", seg=None, **dict(zip(MODALITIES, padded, strict=True)))
+    write_case(tmp_path, "copy", seg=None, **dict(zip(GLIOMA_SEQUENCES, padded, strict=True)))
     write_case(tmp_path, "other", seed=1, seg=None)
     for name in ("broken", "broken too"):
         Path(write_case(tmp_path, name)["t2"]).write_bytes(b"")
@@ -80,9 +80,9 @@ def test_no_false_alarm_or_false_duplicate_on_the_real_cases():
 def test_real_numbered_channels_need_the_order_and_the_scheme():
     folder = DATA / "layouts/numbered-channels"
     assert "--channels" in find_cases(str(folder)).problems[0].message
-    assert "--labels" in survey(folder, channels=MODALITIES)[0].problems[0]
-    assert survey(folder, channels=MODALITIES, labels="msd")[0].problems == []
-    assert "contradicts" in survey(folder, channels=MODALITIES, labels="brats2023")[0].problems[0]
+    assert "--labels" in survey(folder, channels=GLIOMA_SEQUENCES)[0].problems[0]
+    assert survey(folder, channels=GLIOMA_SEQUENCES, labels="msd")[0].problems == []
+    assert "contradicts" in survey(folder, channels=GLIOMA_SEQUENCES, labels="brats2023")[0].problems[0]
     assert "--channels" in survey(folder, channels="t1,t1ce,t2,flair", labels="msd")[0].problems[0]
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find import names
-from omtseg.data.find.files import MODALITIES
-from omtseg.data.labels import SCHEMES
 
 FILE_NAME = "dataset.json"
 
@@ -48,10 +48,10 @@ def _channels(listed: Any) -> tuple[str, ...] | None:
     if not isinstance(listed, dict):
         return None
     roles = [names.role_of(str(listed.get(str(index)))) for index in range(len(listed))]
-    known = [role for role in roles if role in MODALITIES]
+    known = [role for role in roles if role in GLIOMA_SEQUENCES]
     if not known or len(set(known)) < len(known):
         return None
-    return tuple(role if role in MODALITIES else "-" for role in roles)
+    return tuple(role if role in GLIOMA_SEQUENCES else "-" for role in roles)
 
 
 def _scheme(listed: Any) -> str | None:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from omtseg import storage
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find import dataset_json, layout, names, own_files, releases
 from omtseg.data.find.dataset_json import DatasetJson
-from omtseg.data.find.files import MODALITIES, CaseFiles, Found, Problem
+from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.layout import UNNAMED, Group
 from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
 from omtseg.data.find.patients import Patient, infer_patients
@@ -16,7 +17,7 @@ from omtseg.data.find.unused_labels import find_unused_labels
 from omtseg.data.labels import check_scheme
 from omtseg.errors import InputError
 
-__all__ = ["MODALITIES", "CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]
+__all__ = ["CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]
 
 _OR_MANIFEST = "or list the files in a CSV manifest"
 
@@ -32,7 +33,7 @@ def find_cases(
     *,
     labels: str | None = None,
     channels: str | Sequence[str] | None = None,
-    modalities: Sequence[str] = MODALITIES,
+    modalities: Sequence[str] = GLIOMA_SEQUENCES,
     trust: bool = False,
 ) -> Found:
     """The cases in a folder, a CSV manifest or one 4D file, sorted by name.

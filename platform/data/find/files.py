@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-MODALITIES = ("flair", "t1", "t1ce", "t2")
+from omtseg.config.task import Task
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class CaseFiles:
     name: str
     scans: dict[str, str] = field(hash=False)  # modality → file
     label: str | None = None
-    scheme: str | None = None  # declared, or implied by the release
+    scheme: Task | None = None  # what the label file's values mean: declared, or implied by the release
     patient: str = ""  # the case's name when nothing says more
     patient_source: str = "case name"  # or "folder", "manifest", or a kind of id such as "BraTS id"
     split: str | None = None  # "train", "validation" or "test", from a manifest
@@ -44,3 +44,4 @@ class Found:
     cases: list[CaseFiles]
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)  # about the choice of label files, for whoever uses the labels
+    sequences: tuple[str, ...] = ()  # those that were asked for, or else those that the data set has

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from omtseg import storage
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find import names, releases
-from omtseg.data.find.files import MODALITIES
 from omtseg.data.find.names import LABEL, MASK, OTHER
 from omtseg.data.find.patients import identified
 
@@ -40,7 +40,7 @@ class Group:
     @property
     def named(self) -> list[str]:
         """The sequences that file or folder names give."""
-        return [role for role in self.files if role in MODALITIES]
+        return [role for role in self.files if role in GLIOMA_SEQUENCES]
 
     @property
     def numbered(self) -> bool:
@@ -128,7 +128,7 @@ def place(root: str, parts: list[str], path: str) -> Group | None:
             folder_role = kind
         elif not (parsed.bids and re.match(r"(sub|ses)-", folder, re.IGNORECASE)):
             folders.append(folder)
-    if role == MASK and any(names.role_of(word) in MODALITIES for word in re.split(r"[-_. ]", case)[-2:]):
+    if role == MASK and any(names.role_of(word) in GLIOMA_SEQUENCES for word in re.split(r"[-_. ]", case)[-2:]):
         role = OTHER  # a brain mask named after its scan
     if role == OTHER and names.is_prob_id(stem) and (folder_role or sorted_as_image):
         case, role = stem, None  # PROB-002 is an id where the folder says what the file is

@@ -13,8 +13,9 @@ from decimal import Decimal
 from functools import lru_cache
 
 from omtseg import storage
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find import layout, names, releases
-from omtseg.data.find.files import MODALITIES, CaseFiles, Found, Problem
+from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.patients import Patient, identified, infer_patients
 from omtseg.data.labels import check_scheme
 from omtseg.errors import InputError
@@ -31,7 +32,7 @@ _COLUMNS = {
     "scheme": r"(label )?scheme",
     "image": r"image|scan",
 }
-_FILE_COLUMNS = (*MODALITIES, "image", names.LABEL)
+_FILE_COLUMNS = (*GLIOMA_SEQUENCES, "image", names.LABEL)
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
@@ -110,7 +111,7 @@ def _case_files(row: _Row, scheme: str | None, order: tuple[str, ...] | None, mo
         raise InputError(row.fault)
     cells = row.cells
     available, channels = cells, None
-    if "image" in cells and not cells.keys() & set(MODALITIES):
+    if "image" in cells and not cells.keys() & set(GLIOMA_SEQUENCES):
         if not order:
             raise InputError(f"give the channel order of {cells['image']}, as in --channels flair,t1,t1ce,t2.")
         available, channels = dict.fromkeys(order, cells["image"]), order

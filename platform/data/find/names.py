@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from omtseg.data.find.files import MODALITIES
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.errors import InputError
 
 LABEL = "label"
@@ -46,7 +46,7 @@ _NOT_TUMOUR = re.compile(
 )
 # Words that say how a file was made, and not whose it is.
 _QUALIFIER = re.compile(
-    rf"(?:{_GAP}(?:brain|final|manual|corrected|expert|tumou?r|{'|'.join(_WORDS[role] for role in MODALITIES)}))+\Z",
+    rf"(?:{_GAP}(?:brain|final|manual|corrected|expert|tumou?r|{'|'.join(_WORDS[role] for role in GLIOMA_SEQUENCES)}))+\Z",
     re.IGNORECASE,
 )
 _BIDS_CONTRAST = re.compile(
@@ -140,9 +140,9 @@ def parse_channels(channels: str | Sequence[str]) -> tuple[str, ...]:
     words = [word.strip() for word in (channels.split(",") if isinstance(channels, str) else channels)]
     roles = tuple("-" if word == "-" else role_of(word) or "" for word in words)
     named = [role for role in roles if role != "-"]
-    if not named or not set(named) <= set(MODALITIES) or len(set(named)) < len(named):
+    if not named or not set(named) <= set(GLIOMA_SEQUENCES) or len(set(named)) < len(named):
         raise InputError(
-            f"--channels {','.join(words)} is not a channel order. Name each of {', '.join(MODALITIES)} at most once, "
+            f"--channels {','.join(words)} is not a channel order. Name each of {', '.join(GLIOMA_SEQUENCES)} at most once, "
             "as in --channels flair,t1,t1ce,t2, with - for a channel to skip."
         )
     return roles

@@ -12,9 +12,10 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
+from omtseg.config.task import Task
 from omtseg.data.images import nifti
 from omtseg.data.images.resolution import Steps, interpolated, refined_labels
-from omtseg.data.labels import count_regions
+from omtseg.data.labels import Labels, count_classes
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box, bounding_box
 
@@ -157,27 +158,29 @@ class Frame:
         to_grid[:3, 3] = [span.start * step + (step - 1) / 2 for span, step in zip(self.box, self.steps, strict=True)]
         return self.grid.affine @ to_grid
 
-    def region_ml(self, depth: NDArray[np.uint8]) -> tuple[float, float, float]:
-        """The volumes of WT, TC and ET in the mask that `encode` writes."""
+    def class_ml(self, labels: Labels, task: Task) -> list[float]:
+        """The volume of each class in the mask that `encode` writes."""
         voxel_ml = math.prod(self.grid.spacing_mm) / 1000
-        whole, core, enhancing = count_regions(self._on_grid(depth)[1])
-        return whole * voxel_ml, core * voxel_ml, enhancing * voxel_ml
+        return [voxels * voxel_ml for voxels in count_classes(self._on_grid(labels)[1], task)]
 
     def encode(self, cropped: NDArray[Any], note: dict[str, Any] | None = None) -> bytes:
         """A .nii.gz on the input's own grid, with its geometry, and zero outside the box.
 
-        `cropped` is a mask (I, J, K), written as uint8, or floats (I, J, K) or (C, I, J, K), written as float32 with
-        the channels last. A mask's `note` is stored as JSON in a comment extension, beside a digest of the voxels.
+        `cropped` is a mask (I, J, K), written as uint8 unless it is uint16, or floats (I, J, K) or (C, I, J, K),
+        written as float32 with the channels last. A mask's `note` is stored as JSON in a comment extension, beside a
+        digest of the voxels.
         """
         if cropped.shape[-3:] != self.shape:
             raise ValueError(f"An array of {cropped.shape} does not fill a frame of {self.shape}.")
         shape = self.grid.stored_shape + cropped.shape[:-3]
         is_mask = cropped.dtype.kind != "f"
+        if is_mask and cropped.dtype != np.uint16:
+            cropped = cropped.astype(np.uint8, copy=False)
         if not is_mask and max(self.steps) > 1:
             planes = (plane for volume in cropped.reshape(-1, *self.shape) for plane in self._planes(volume))
             return nifti.encode_planes(planes, shape, self.grid.header)
         box, values = self._on_grid(cropped) if is_mask else (self.box, cropped)
-        stored = np.zeros(shape, np.uint8 if is_mask else np.float32, order="F")
+        stored = np.zeros(shape, cropped.dtype if is_mask else np.float32, order="F")
         window = self.grid.to_ras(stored)[box]
         if values.ndim == 3:
             copy_volume(values, window)
@@ -186,7 +189,7 @@ class Frame:
                 copy_volume(volume, window[..., channel])
         return nifti.encode(stored, self.grid.header, note)
 
-    def _on_grid(self, mask: NDArray[Any]) -> tuple[Box, NDArray[np.uint8]]:
+    def _on_grid(self, mask: NDArray[Any]) -> tuple[Box, NDArray[Any]]:
         """A box of the grid that holds all that is labelled, and the mask in it."""
         if max(self.steps) == 1:
             return self.box, mask
@@ -197,7 +200,7 @@ class Frame:
         )
         blocks = (slice(at.start + span.start, at.start + span.stop) for at, span in zip(self.box, near, strict=True))
         box = replace(self, box=tuple(blocks)).grid_box
-        voxels = refined_labels(mask[near].astype(np.uint8), self.steps)
+        voxels = refined_labels(mask[near], self.steps)
         return box, voxels[*(slice(span.stop - span.start) for span in box)]
 
     def _planes(self, volume: NDArray[Any]) -> Iterator[NDArray[np.float32]]:

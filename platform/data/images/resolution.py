@@ -48,16 +48,20 @@ def block_means(volume: NDArray[Any], steps: Steps, background: Any = 0) -> NDAr
 
 
 def block_labels(labels: NDArray[np.uint8], steps: Steps) -> NDArray[np.uint8]:
-    """The median of each block. Its first voxel breaks a tie, so that no label gains on the whole."""
+    """The commonest label of each block, once it is mostly labelled. Its first voxel breaks ties, so that none gains."""
     first = labels[*(slice(None, None, step) for step in steps)]
-    medians = np.zeros(first.shape, np.uint8)
-    for level in range(int(labels.max())):
-        share = block_means(labels > level, steps)
-        medians += (share > 0.5) | ((share == 0.5) & (first > level))
-    return medians
+    commonest, highest, labelled = np.zeros(first.shape, np.uint8), *np.zeros((2, *first.shape), np.float32)
+    for label in range(1, int(labels.max()) + 1):
+        share = block_means(labels == label, steps)
+        commonest[(share > highest) | ((share == highest) & (first == label))] = label
+        np.maximum(highest, share, out=highest)
+        labelled += share
+    half = np.isclose(labelled, 0.5)
+    commonest[np.where(half, first == 0, labelled < 0.5)] = 0
+    return commonest
 
 
-def refined_labels(labels: NDArray[np.uint8], steps: Steps) -> NDArray[np.uint8]:
+def refined_labels(labels: NDArray[Any], steps: Steps) -> NDArray[Any]:
     """Blocks back to voxels: each takes the label whose indicator, interpolated trilinearly, is highest there.
 
     Only blocks at a boundary are interpolated. The result does not depend on how the labels are numbered.

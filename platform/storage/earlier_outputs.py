@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 import deflate
 
-from omtseg.data.find.dataset_json import describe_labels
 from omtseg.storage.tables import decode_csv, encode_csv
 
 _MAX_UNPACKED_BYTES = 1 << 29
@@ -40,6 +39,9 @@ _STATUS_KEYS = {
     "error",
     "notes",
     "failures",
+}
+_PHANTOMS_DESCRIPTION = {
+    "labels": {"0": "background", "1": "non-enhancing core", "2": "oedema", "3": "enhancing tumour"}
 }
 _MODEL_CARD = r"""# omtseg model `\w+`
 
@@ -146,7 +148,7 @@ def _is_phantom(content: bytes) -> bool:
 
 
 def _is_phantoms_description(content: bytes) -> bool:
-    return bool(json.loads(content) == describe_labels("brats2023"))
+    return bool(json.loads(content) == _PHANTOMS_DESCRIPTION)
 
 
 def _packed_by_libdeflate(content: bytes) -> bool:

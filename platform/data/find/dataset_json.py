@@ -7,6 +7,7 @@ from typing import Any
 from omtseg import storage
 from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.config.task import Task
 from omtseg.data.find import names
 
 FILE_NAME = "dataset.json"
@@ -23,7 +24,7 @@ _DEPTH_OF_NAME = (
 @dataclass(frozen=True)
 class DatasetJson:
     channels: tuple[str, ...] | None = None
-    scheme: str | None = None
+    scheme: Task | None = None
     lists_labels: bool = False
 
 
@@ -38,10 +39,10 @@ def read_dataset_json(path: str) -> DatasetJson:
     )
 
 
-def describe_labels(scheme: str) -> dict[str, Any]:
-    """The content of a dataset.json that declares `scheme`."""
-    meanings = ("background", "oedema", "non-enhancing core", "enhancing tumour")
-    return {"labels": {str(value): meanings[depth] for value, depth in SCHEMES[scheme].items()}}
+def describe_labels(task: Task) -> dict[str, Any]:
+    """The content of a dataset.json that declares `task`."""
+    meanings = ("background", *task.class_names)
+    return {"labels": {str(value): meanings[index] for value, index in sorted(task.index_of_value.items())}}
 
 
 def _channels(listed: Any) -> tuple[str, ...] | None:
@@ -54,7 +55,7 @@ def _channels(listed: Any) -> tuple[str, ...] | None:
     return tuple(role if role in GLIOMA_SEQUENCES else "-" for role in roles)
 
 
-def _scheme(listed: Any) -> str | None:
+def _scheme(listed: Any) -> Task | None:
     """Labels come as {value: name}, as {name: value}, or as nested regions {name: [values]}."""
     if not isinstance(listed, dict):
         return None
@@ -68,7 +69,7 @@ def _scheme(listed: Any) -> str | None:
             table[value] = max(depths[0], table.get(value, 0))
     # nnU-Net wants consecutive values, so 2021 labels are often declared with a placeholder 3.
     for candidate in (table, {value: depth for value, depth in table.items() if depth or value == "0"}):
-        for scheme, known in SCHEMES.items():
-            if candidate == {str(value): depth for value, depth in known.items()}:
+        for scheme in SCHEMES.values():
+            if candidate == {str(value): depth % 4 for value, depth in scheme.index_of_value.items()}:
                 return scheme
     return None

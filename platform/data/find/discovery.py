@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.config.task import Task
 from omtseg.data.find import dataset_json, layout, names, own_files, releases
 from omtseg.data.find.dataset_json import DatasetJson
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.layout import UNNAMED, Group
 from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
 from omtseg.data.find.patients import Patient, infer_patients
+from omtseg.data.find.task_file import task_named
 from omtseg.data.find.unused_labels import find_unused_labels
-from omtseg.data.labels import check_scheme
 from omtseg.errors import InputError
 
 __all__ = ["CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]
@@ -25,15 +26,15 @@ _OR_MANIFEST = "or list the files in a CSV manifest"
 @dataclass(frozen=True)
 class MaskFile:
     path: str
-    scheme: str | None
+    scheme: Task | None
 
 
 def find_cases(
     data: str,
     *,
-    labels: str | None = None,
+    labels: str | Task | None = None,
     channels: str | Sequence[str] | None = None,
-    modalities: Sequence[str] = GLIOMA_SEQUENCES,
+    modalities: Sequence[str] | None = GLIOMA_SEQUENCES,
     trust: bool = False,
 ) -> Found:
     """The cases in a folder, a CSV manifest or one 4D file, sorted by name.
@@ -42,16 +43,17 @@ def find_cases(
     raises InputError. `labels` and `channels` override what names and dataset.json say. With `trust`, `read_case`
     skips the checks that judge by anatomy.
     """
-    scheme = check_scheme(labels) if labels else None
+    scheme = task_named(labels) if labels else None
     order = names.parse_channels(channels) if channels else None
     data = storage.absolute(str(data))
+    modalities = modalities or GLIOMA_SEQUENCES
     if is_manifest(data):
         return manifest_cases(data, scheme, order, modalities, trust)
     folder = _Folder(data)
     cases = folder.cases()
     patients = infer_patients([(group.folders, group.case) for _, group in cases], [name for name, _ in cases])
     unused = find_unused_labels(folder.listing, [group for _, group in cases])
-    found = Found([], [])
+    found = Found([], [], sequences=tuple(modalities))
     for (name, group), patient, doubtful in zip(cases, patients, unused.by_case, strict=True):
         try:
             files = folder.case_files(name, group, patient, scheme, order, modalities)
@@ -83,12 +85,12 @@ def find_cases(
     return found
 
 
-def find_masks(folder: str, labels: str | None = None) -> dict[str, MaskFile]:
+def find_masks(folder: str, labels: str | Task | None = None) -> dict[str, MaskFile]:
     """Each case's reference, in a folder of masks or among a data set's scans, under the names that `find_cases` gives.
 
     Masks that omtseg predicted count only where `folder` is theirs: it has no scans, and no other labels of theirs.
     """
-    scheme = check_scheme(labels) if labels else None
+    scheme = task_named(labels) if labels else None
     folder = storage.absolute(str(folder))
     if is_manifest(folder):
         return {name: MaskFile(path, scheme or implied) for name, (path, implied) in manifest_labels(folder).items()}
@@ -101,7 +103,9 @@ def find_masks(folder: str, labels: str | None = None) -> dict[str, MaskFile]:
     return masks
 
 
-def find_predictions(folder: str, references: Mapping[str, MaskFile], labels: str | None = None) -> dict[str, MaskFile]:
+def find_predictions(
+    folder: str, references: Mapping[str, MaskFile], labels: str | Task | None = None
+) -> dict[str, MaskFile]:
     """Each case's prediction. A file called `<case>.nii.gz`, for a case in `references`, is that case's.
 
     So no word in a case's name is taken for a sequence or a label. Files of other names are read as by `find_masks`,
@@ -110,7 +114,7 @@ def find_predictions(folder: str, references: Mapping[str, MaskFile], labels: st
     folder = storage.absolute(str(folder))
     if is_manifest(folder):
         return find_masks(folder, labels)
-    scheme = check_scheme(labels) if labels else None
+    scheme = task_named(labels) if labels else None
     listing = _Folder(folder)
     ours = listing.predicted_here()
     exact = listing.files_named(set(references))
@@ -172,7 +176,7 @@ class _Folder:
                 by_case[stem].append((len(folders), path))
         return {path for found in by_case.values() for depth, path in found if depth == min(found)[0]}
 
-    def named_exactly(self, paths: set[str], scheme: str | None) -> dict[str, MaskFile]:
+    def named_exactly(self, paths: set[str], scheme: Task | None) -> dict[str, MaskFile]:
         """Masks whose names are their cases' names, whatever words those hold."""
         by_case = defaultdict(list)
         for path in sorted(paths):
@@ -180,11 +184,11 @@ class _Folder:
             by_case[tuple(folders), names.image_stem(name) or name].append(path)
         return self._mask_files(_label_groups(by_case), scheme)
 
-    def masks(self, scheme: str | None) -> dict[str, MaskFile]:
+    def masks(self, scheme: Task | None) -> dict[str, MaskFile]:
         """The labels, apart from those that omtseg predicted."""
         return self._mask_files(self.cases() if self.has_scans() else self._lone_masks(), scheme)
 
-    def _mask_files(self, cases: list[tuple[str, Group]], scheme: str | None) -> dict[str, MaskFile]:
+    def _mask_files(self, cases: list[tuple[str, Group]], scheme: Task | None) -> dict[str, MaskFile]:
         masks = {}
         for name, group in cases:
             if group.labels:
@@ -233,7 +237,7 @@ class _Folder:
                 masks.setdefault((tuple(folder for folder in folders if not layout.sorts_files(folder)), stem), [path])
         return _label_groups(masks)
 
-    def scheme(self, group: Group, label: str) -> str | None:
+    def scheme(self, group: Group, label: str) -> Task | None:
         described = self._description(label)
         if described.lists_labels:
             return described.scheme
@@ -249,7 +253,7 @@ class _Folder:
         name: str,
         group: Group,
         patient: Patient,
-        scheme: str | None,
+        scheme: Task | None,
         order: tuple[str, ...] | None,
         modalities: Sequence[str],
     ) -> CaseFiles:

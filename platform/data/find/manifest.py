@@ -14,10 +14,11 @@ from functools import lru_cache
 
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.config.task import Task
 from omtseg.data.find import layout, names, releases
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.patients import Patient, identified, infer_patients
-from omtseg.data.labels import check_scheme
+from omtseg.data.find.task_file import task_named
 from omtseg.errors import InputError
 
 MAX_BYTES = 64 << 20
@@ -56,9 +57,9 @@ def is_manifest(path: str) -> bool:
 
 
 def manifest_cases(
-    path: str, scheme: str | None, order: tuple[str, ...] | None, modalities: Sequence[str], trust: bool
+    path: str, scheme: Task | None, order: tuple[str, ...] | None, modalities: Sequence[str], trust: bool
 ) -> Found:
-    found = Found([], [])
+    found = Found([], [], sequences=tuple(modalities))
     rows = _read_rows(path)
     for row, patient in zip(rows, _patients(rows), strict=True):
         try:
@@ -77,7 +78,7 @@ def manifest_cases(
     return found
 
 
-def manifest_labels(path: str) -> dict[str, tuple[str, str | None]]:
+def manifest_labels(path: str) -> dict[str, tuple[str, Task | None]]:
     """Each labelled case's label file and scheme."""
     labelled = [row for row in _read_rows(path) if names.LABEL in row.cells]
     for row in labelled:
@@ -106,7 +107,7 @@ def _patients(rows: list[_Row]) -> list[Patient | None]:
     return patients
 
 
-def _case_files(row: _Row, scheme: str | None, order: tuple[str, ...] | None, modalities: Sequence[str]) -> CaseFiles:
+def _case_files(row: _Row, scheme: Task | None, order: tuple[str, ...] | None, modalities: Sequence[str]) -> CaseFiles:
     if row.fault:
         raise InputError(row.fault)
     cells = row.cells
@@ -138,9 +139,9 @@ def _patient(cell: str) -> str:
     return f"{Decimal(text).normalize():f}" if re.fullmatch(r"\d{1,20}(\.0+|(\.\d+)?e\+?\d{1,2})?", text) else text
 
 
-def _scheme(row: _Row) -> str | None:
+def _scheme(row: _Row) -> Task | None:
     if "scheme" in row.cells:
-        return row.cells["scheme"].lower()
+        return task_named(row.cells["scheme"].lower())
     label = row.cells.get(names.LABEL)
     if not label or "image" in row.cells or "labelstr" in label.lower():
         return None
@@ -183,7 +184,7 @@ def _with_paths(manifest: str, row: _Row) -> _Row:
     cells = row.cells
     try:
         if "scheme" in cells:
-            check_scheme(cells["scheme"].lower())
+            task_named(cells["scheme"].lower())
         files = {column: _resolve(manifest, cells[column]) for column in _FILE_COLUMNS if column in cells}
     except InputError as error:
         return replace(row, fault=row.fault or str(error))

@@ -2,21 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 from omtseg import storage
+from omtseg.config.task import Task
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.find.files import Found
+from omtseg.data.find.task_file import task_named
 
 
 @dataclass(frozen=True)
 class ReadOptions:
     """What the user says about the files: `--labels`, `--channels` and `--trust-names`."""
 
-    labels: str | None = None
-    channels: tuple[str, ...] | None = None
+    labels: str | Task | None = None  # a scheme's name, a label file's path, or the task itself
+    channels: str | tuple[str, ...] | None = None  # such as "flair,t1,t1ce,t2"
     trust: bool = False
 
-    def find(self, data: str, modalities: Sequence[str]) -> Found:
-        options: dict[str, Any] = {"labels": self.labels, "channels": self.channels, "trust": self.trust}
-        return find_cases(storage.absolute(data), modalities=modalities, **options)
+    @cached_property
+    def task(self) -> Task | None:
+        """What `labels` names. A file is read once."""
+        return task_named(self.labels) if self.labels else None
+
+    def find(self, data: str, modalities: Sequence[str] | None) -> Found:
+        """The cases with these sequences, or with those that the data set has if `modalities` is None."""
+        return find_cases(
+            storage.absolute(data), labels=self.task, channels=self.channels, modalities=modalities, trust=self.trust
+        )

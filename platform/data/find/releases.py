@@ -4,20 +4,22 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.task import Task
+
 
 @dataclass(frozen=True)
 class Release:
     name: str
     id_pattern: str  # its first group is the patient
     scheme: str
-    label_word: str = (
-        ""  # where others publish labels for these ids too, the scheme holds only for files with this word
-    )
+    label_word: str = ""  # where others publish labels for these ids too, the scheme holds only for files with it
 
 
 _BRATS_2023 = r"(BraTS-(?P<challenge>[a-z]{3})-\d{5})-(?P<visit>\d{3})(?!\d)"
 RELEASES = (
     Release("BraTS", _BRATS_2023, "brats2023"),
+    Release("BraTS", r"(BraTS-MEN-RT-\d{4})(?!\d)", "binary"),
     Release("BraTS", r"(BraTS-GoAT-\d{5})", "brats2023"),
     Release("BraTS", r"(BraTS(?:17|18|19)_[a-z0-9]+_[a-z0-9]+)_\d+", "brats2021"),
     Release("BraTS", r"(BraTS(?:20_(?:Training|Validation|Testing)|2021)_\d+)", "brats2021"),
@@ -79,8 +81,13 @@ def patient_of(case: str) -> tuple[str, str] | None:
     return None
 
 
-def implied_scheme(case: str, path: str) -> str | None:
+def implied_scheme(case: str, path: str) -> Task | None:
     """The scheme of the label file `path`, from its case's id. Where releases share ids, a folder must tell."""
+    name = _scheme_name(case, path)
+    return SCHEMES[name] if name else None
+
+
+def _scheme_name(case: str, path: str) -> str | None:
     if _LUMIERE_ATLAS.search(path):
         return "lumiere"
     match = re.search(_BRATS_2023, case, re.IGNORECASE)

@@ -15,6 +15,7 @@ from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
 
 from omtseg import storage
+from omtseg.config.task import Task
 from omtseg.data.images import nifti, segments
 from omtseg.errors import InputError
 
@@ -33,8 +34,11 @@ _CHUNK_BYTES = 1 << 16
 _VOXEL_SIZES = re.compile(r"^[ \t]*(?:space ?directions|spacings|ElementSpacing|ElementSize)\s*[:=](.*)", re.I | re.M)
 
 
-def read(path: str) -> nifti.Nifti:
-    """The file as if it were NIfTI: the same voxel order, with its geometry turned from ITK's LPS to RAS."""
+def read(path: str, task: Task | None = None) -> nifti.Nifti:
+    """The file as if it were NIfTI: the same voxel order, with its geometry turned from ITK's LPS to RAS.
+
+    Slicer's segments are matched by name to the classes of `task`, or else to the tissues of a glioma.
+    """
     import SimpleITK  # takes a fifth of a second
 
     reader: Any = SimpleITK.ImageFileReader()
@@ -60,7 +64,7 @@ def read(path: str) -> nifti.Nifti:
     file = nifti.Nifti(path, _header(reader, stored, text), stored, slope=1.0, intercept=0.0, extensions=b"")
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()}
     if drawn := segments.listed(fields, path):
-        labels, scheme = segments.merge(stored, drawn, path)
+        labels, scheme = segments.merge(stored, drawn, path, task)
         file.header.set_data_shape(labels.shape)
         return replace(file, stored=labels[..., None], scheme=scheme)
     return file

@@ -20,6 +20,7 @@ from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from omtseg import storage
+from omtseg.config.task import Task
 from omtseg.errors import InputError
 
 MAX_VOXELS = 1024 * 1024 * 512
@@ -48,7 +49,7 @@ class Nifti:
     slope: float
     intercept: float
     extensions: bytes
-    scheme: str | None = None  # of the stored values, where the file itself names its labels
+    scheme: Task | None = None  # of the stored values, where the file itself names its labels
 
     def scaled(self, stored: NDArray[Any]) -> NDArray[Any]:
         """The values that a part of `stored` stands for."""

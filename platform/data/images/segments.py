@@ -9,19 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.data.labels import from_depth
+from omtseg.config.schemes import SCHEMES, is_glioma, pooled
+from omtseg.config.task import CAVITY, CYST, ENHANCING, NECROSIS, OEDEMA, Task, tissue_named
+from omtseg.data.labels import to_values
 from omtseg.errors import InputError
 
-_SCHEME = "brats2023"
-# The depth that a name stands for. The first match counts, so "non-enhancing tumour core" is not enhancing.
+# The tissue that a name stands for. The first match counts, so "non-enhancing tumour core" is not enhancing.
 _NAMES = (
-    (r"cavity|\brc\b", 0),
-    (r"o?edema|\b(ed|snfh|wt)\b|whole tumou?r|flair hyperintens", 1),
-    (r"necro|non ?enhanc|\b(ncr|net|netc)\b", 2),
-    (r"\benhanc|\bet\b", 3),
-    (r"\b(core|tc)\b", 2),
+    (r"cavity|\brc\b", CAVITY),
+    (r"\bcyst|\bcc\b", CYST),
+    (r"o?edema|\b(ed|snfh|wt)\b|whole tumou?r|flair hyperintens", OEDEMA),
+    (r"necro|non ?enhanc|\b(ncr|net|netc)\b", NECROSIS),
+    (r"\benhanc|\bet\b", ENHANCING),
+    (r"\b(core|tc)\b", NECROSIS),
 )
-_REMEDY = "In Slicer, name the segments oedema, necrosis and enhancing, or WT, TC and ET, and delete any others."
+_OUTER_TO_INNER = (OEDEMA, NECROSIS, CYST, CAVITY, ENHANCING)
+_REMEDY = (
+    "In Slicer, name the segments oedema, necrosis and enhancing, or WT, TC and ET, and delete any others. "
+    "Or name their classes in a file for --labels."
+)
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,10 @@ class Segment:
     value: int
 
     @property
-    def depth(self) -> int | None:
+    def glioma_tissue(self) -> str | None:
+        """The tissue that the name stands for. For a region, that is the tissue which no region inside it has."""
         words = re.sub("[^a-z]+", " ", self.name.lower())
-        return next((depth for pattern, depth in _NAMES if re.search(pattern, words)), None)
+        return next((tissue for pattern, tissue in _NAMES if re.search(pattern, words)), None)
 
 
 def listed(fields: Mapping[str, str], path: str) -> list[Segment]:
@@ -50,33 +57,77 @@ def listed(fields: Mapping[str, str], path: str) -> list[Segment]:
     return found
 
 
-def merge(layers: NDArray[Any], segments: list[Segment], path: str) -> tuple[NDArray[Any], str | None]:
+def merge(
+    layers: NDArray[Any], segments: list[Segment], path: str, task: Task | None = None
+) -> tuple[NDArray[Any], Task | None]:
     """One label map (I, J, K) from `layers` (I, J, K, L), and its scheme if the segments' names settle it.
 
-    Slicer numbers segments in the order in which they were made, so names count for more than values.
+    Slicer numbers segments in the order in which they were made, so names count for more than values. Where segments
+    overlap, the inner tissue of a glioma wins, and in any other task the smaller segment.
     """
     if layers.shape[3] == 1:
         segments = [Segment(segment.name, 0, segment.value) for segment in segments]
     if any(segment.layer >= layers.shape[3] for segment in segments):
         raise InputError(f"{path} lists a segment in a layer that it lacks. Save it again in Slicer.")
     drawn = [segment for segment in segments if _voxels(layers, segment).any()]
-    if all(segment.depth is None for segment in drawn):
-        return _by_value(layers, drawn, path), None
-    if unknown := [segment.name for segment in drawn if segment.depth is None]:
+    if task and task.any_value:
+        return _painted(layers, [(segment, 1) for segment in drawn], task), task
+    if task and not (task.name in SCHEMES and is_glioma(task)):
+        return _merge_classes(layers, drawn, path, task)
+    return _merge_glioma(layers, drawn, path)
+
+
+def _merge_glioma(layers: NDArray[Any], drawn: list[Segment], path: str) -> tuple[NDArray[Any], Task | None]:
+    tissues = {segment: segment.glioma_tissue for segment in drawn if segment.glioma_tissue}
+    if not tissues and len(drawn) == 1:
+        return _painted(layers, [(drawn[0], 1)], SCHEMES["binary"]), SCHEMES["binary"]
+    if not tissues:
+        return _by_value(layers, drawn, path, _REMEDY), None
+    if unknown := [segment.name for segment in drawn if segment not in tissues]:
         raise InputError(f"{path} has a segment named {unknown[0]!r}, which is no known part of a tumour. {_REMEDY}")
-    depth = np.zeros(layers.shape[:3], np.uint8, order="F")
-    for segment in drawn:
-        np.maximum(depth, segment.depth or 0, out=depth, where=_voxels(layers, segment))
-    return from_depth(depth.T, _SCHEME).T, _SCHEME
+    further = {CAVITY: SCHEMES["brats2024"], CYST: SCHEMES["brats2024-ped"]}
+    task = pooled(further.get(tissue, SCHEMES["brats2023"]) for tissue in tissues.values())
+    drawn = sorted(drawn, key=lambda segment: _OUTER_TO_INNER.index(tissues[segment]))
+    return _painted(layers, [(segment, task.index_of_tissue(tissues[segment]) or 0) for segment in drawn], task), task
 
 
-def _by_value(layers: NDArray[Any], drawn: list[Segment], path: str) -> NDArray[Any]:
+def _merge_classes(
+    layers: NDArray[Any], drawn: list[Segment], path: str, task: Task
+) -> tuple[NDArray[Any], Task | None]:
+    remedy = f"In Slicer, name the segments {', '.join(task.class_names)}, and delete any others."
+    indices = {segment: index for segment in drawn if (index := _class_index(segment, task))}
+    if not indices and len(drawn) == len(task.classes) == 1:
+        indices = {drawn[0]: 1}
+    if not indices and all(segment.glioma_tissue is None for segment in drawn):
+        return _by_value(layers, drawn, path, remedy), None
+    if unknown := [segment.name for segment in drawn if segment not in indices]:
+        raise InputError(f"{path} has a segment named {unknown[0]!r}, which is no class of {task.name}. {remedy}")
+    drawn = sorted(drawn, key=lambda segment: -np.count_nonzero(_voxels(layers, segment)))
+    return _painted(layers, [(segment, indices[segment]) for segment in drawn], task), task
+
+
+def _class_index(segment: Segment, task: Task) -> int | None:
+    by_name = task.index_of_tissue(tissue_named(segment.name))
+    if by_name is None and segment.glioma_tissue and is_glioma(task):
+        return task.index_of_tissue(segment.glioma_tissue)
+    return by_name
+
+
+def _painted(layers: NDArray[Any], classes: list[tuple[Segment, int]], task: Task) -> NDArray[Any]:
+    """The task's values, from each segment and its class index. A later segment covers an earlier one."""
+    labels = np.zeros(layers.shape[:3], np.uint8, order="F")
+    for segment, index in classes:
+        labels[_voxels(layers, segment)] = index
+    return to_values(labels.T, task).T
+
+
+def _by_value(layers: NDArray[Any], drawn: list[Segment], path: str, remedy: str) -> NDArray[Any]:
     if layers.shape[3] == 1:
         return layers[..., 0]
     if len({segment.value for segment in drawn}) < len(drawn) or np.count_nonzero(layers, axis=3).max() > 1:
         raise InputError(
             f"{path} has segments that overlap or share a label value, and their names do not say which is which. "
-            f"{_REMEDY}"
+            f"{remedy}"
         )
     return layers.max(axis=3)  # type: ignore[no-any-return]
 

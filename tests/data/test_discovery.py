@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.discovery import find_cases, find_masks
 from omtseg.data.find.names import parse_stem
@@ -86,10 +87,10 @@ def test_layouts(tmp_path, pattern, name, scheme, patient):
     *scans, label = touch(tmp_path, pattern)
     touch(tmp_path, "survival.csv", "__MACOSX/x_t1.nii.gz", str(Path(label).with_name("._" + Path(label).name)))
     files = pickle.loads(pickle.dumps(only_files(tmp_path)))
-    assert (files.name, files.scheme, files.patient) == (name, scheme, patient)
+    assert (files.name, files.scheme, files.patient) == (name, SCHEMES.get(scheme), patient)
     assert (files.scans, files.label) == (dict(zip(GLIOMA_SEQUENCES, scans, strict=True)), label)
     assert {case: (mask.path, mask.scheme) for case, mask in find_masks(str(tmp_path)).items()} == {
-        name: (label, scheme)
+        name: (label, SCHEMES.get(scheme))
     }
 
 
@@ -97,10 +98,15 @@ def test_decathlon(tmp_path):
     image, label, unlabelled = touch(tmp_path, "{imagesTr,labelsTr}/BRATS_001.nii.gz", "imagesTs/BRATS_485.nii.gz")
     (tmp_path / "dataset.json").write_text(json.dumps(DECATHLON))
     first, second = find_cases(str(tmp_path)).cases
-    assert (first.scan_paths, first.channels, first.label, first.scheme) == ((image,), GLIOMA_SEQUENCES, label, "msd")
+    assert (first.scan_paths, first.channels, first.label, first.scheme) == (
+        (image,),
+        GLIOMA_SEQUENCES,
+        label,
+        SCHEMES["msd"],
+    )
     assert (second.scan_paths, second.label) == ((unlabelled,), None)
     assert only_files(tmp_path / "imagesTs") == only_files(unlabelled) == second
-    assert find_masks(str(tmp_path / "labelsTr"))["BRATS_001"].scheme == "msd"
+    assert find_masks(str(tmp_path / "labelsTr"))["BRATS_001"].scheme == SCHEMES["msd"]
 
 
 def test_nnunet_is_refused_until_something_gives_the_order(tmp_path):
@@ -111,12 +117,15 @@ def test_nnunet_is_refused_until_something_gives_the_order(tmp_path):
     assert (stated.scans["flair"], stated.scheme) == (scans[0], None)
     (tmp_path / "dataset.json").write_text(json.dumps(DATASET137))
     described = only_files(tmp_path)
-    assert (described.scans["flair"], described.scans["t1"], described.scheme) == (scans[3], scans[0], "msd")
+    assert (described.scans["flair"], described.scans["t1"], described.scheme) == (scans[3], scans[0], SCHEMES["msd"])
 
 
 def test_numbers_that_count_cases_are_not_channels(tmp_path):
     touch(tmp_path, "{imagesTr,labelsTr}/case_0000.nii.gz", "{imagesTr,labelsTr}/case_0001.nii.gz")
-    assert [files.name for files in find_cases(str(tmp_path), channels=GLIOMA_SEQUENCES).cases] == ["case_0000", "case_0001"]
+    assert [files.name for files in find_cases(str(tmp_path), channels=GLIOMA_SEQUENCES).cases] == [
+        "case_0000",
+        "case_0001",
+    ]
 
 
 def test_one_bad_case_leaves_the_others(tmp_path):
@@ -185,7 +194,7 @@ def test_labels_that_are_certain(tmp_path, label):
 @pytest.mark.parametrize(
     "doubtful",
     [
-        *("p1/p1_roi.nii", "p1/GTV.nii.gz", "p1/ManualSegmentation.nii", "p1/p1_flair_mask.nii", "p1/p1_seg.mgz"),
+        *("p1/p1_roi.nii", "p1/PTV.nii.gz", "p1/ManualSegmentation.nii", "p1/p1_flair_mask.nii", "p1/p1_seg.mgz"),
         *("annotations/p1.nii.gz", "other_tool/p1_seg.nii.gz", "p1/tumour.nrrd"),
     ],
 )
@@ -239,7 +248,7 @@ def test_folders_of_masks(tmp_path):
     touch(tmp_path, "out/{seg_study_7.nii.gz,cases.csv,probabilities/seg_study_7.nii.gz}")
     (tmp_path / "out/cases.csv").write_text("case,status,review,model\nseg_study_7,ok,False,0123abcd\n")
     assert {name: mask.scheme for name, mask in find_masks(str(tmp_path / "out"), "msd").items()} == {
-        "seg_study_7": "msd"
+        "seg_study_7": SCHEMES["msd"]
     }
 
 

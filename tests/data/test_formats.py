@@ -14,11 +14,12 @@ import SimpleITK
 from scipy.spatial.transform import Rotation
 
 from omtseg import storage
-from omtseg.data import images
+from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.data import images
 from omtseg.data.content import content_key
 from omtseg.data.images.frame import Grid
-from omtseg.data.labels import to_depth
+from omtseg.data.labels import to_classes
 from omtseg.data.masks import read_mask
 from omtseg.errors import InputError
 from tests.data.cases import assert_is_phantom, labels, only_files, phantom, read_only, save, write_case
@@ -62,9 +63,9 @@ def test_each_format_gives_the_case_and_the_mask_that_nifti_gives(tmp_path, suff
     write_case(tmp_path / "nifti", affine=affine)
     converted(tmp_path / "other", suffix, affine=affine)
     expected, case = (read_only(tmp_path / name, trust=True) for name in ("nifti", "other"))
-    assert np.array_equal(case.image, expected.image) and np.array_equal(case.depth, expected.depth)
-    written = nibabel.Nifti1Image.from_bytes(gzip.decompress(case.frame.encode(case.depth)))
-    assert np.array_equal(written.dataobj, phantom().depth)
+    assert np.array_equal(case.image, expected.image) and np.array_equal(case.labels, expected.labels)
+    written = nibabel.Nifti1Image.from_bytes(gzip.decompress(case.frame.encode(case.labels)))
+    assert np.array_equal(written.dataobj, phantom().labels)
     assert np.allclose(written.get_sform(), affine, atol=1e-3) and np.allclose(written.get_qform(), affine, atol=1e-3)
 
 
@@ -104,7 +105,7 @@ def test_a_change_of_detached_voxels_changes_the_case(tmp_path):
 def segmentation(folder, layers, segments):
     """A label cropped to its extent, beside NIfTI scans. `segments` are (name, layer, value)."""
     write_case(folder, seg=None)
-    box = tuple(slice(index.min(), index.max() + 1) for index in np.nonzero(phantom().depth))
+    box = tuple(slice(index.min(), index.max() + 1) for index in np.nonzero(phantom().labels))
     affine = phantom().affine.copy()
     affine[:, 3] = affine @ [*(span.start for span in box), 1]
     lines = [
@@ -117,7 +118,7 @@ def segmentation(folder, layers, segments):
     path.write_bytes(nrrd(voxels if len(voxels) > 1 else voxels[0], affine, *lines))
 
 
-DEPTH = phantom().depth
+DEPTH = phantom().labels
 
 
 @pytest.mark.parametrize(
@@ -251,7 +252,7 @@ def test_a_header_with_one_possible_meaning_is_read(tmp_path, fields):
         edited(path, **fields)
     case = read_only(tmp_path)
     assert_is_phantom(case)
-    written = nibabel.Nifti1Image.from_bytes(gzip.decompress(case.frame.encode(case.depth)))
+    written = nibabel.Nifti1Image.from_bytes(gzip.decompress(case.frame.encode(case.labels)))
     assert np.allclose(written.affine, phantom().affine)
     assert written.header.get_zooms() == case.spacing_mm == (5.0, 5.5, 5.25)
 
@@ -296,10 +297,10 @@ def test_outputs_hold_no_text_from_the_scan(tmp_path, kind):
 
 def test_labels_that_a_scale_factor_moved_are_rounded(tmp_path):
     path = save(tmp_path / "mask.nii.gz", np.round(labels() / 12 * 255) * 12 / 255)
-    assert np.array_equal(read_mask(path, "brats2021").depth, DEPTH)
+    assert np.array_equal(read_mask(path, SCHEMES["brats2021"]).labels, DEPTH)
 
 
 @pytest.mark.parametrize("values", [[0, 0.95, 1, 2], [0, 0.5, 2], [0.02, 0.03, 0.97, 0.99], [0, 1.3]])
 def test_interpolated_labels_and_probabilities_are_refused(values):
     with pytest.raises(InputError, match="fractions"):
-        to_depth(np.array(values), "brats2021")
+        to_classes(np.array(values), SCHEMES["brats2021"])

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 from omtseg import storage
-from omtseg.data.find.discovery import find_cases
 from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.splits import make_splits
 
 PEOPLE = ["p1", "p12", "p3"], ["smith", "jones", "o'neil"], ["0417", "0522", "1301"], ["GBM_017", "GBM_018", "GBM_101"]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from omtseg.config.schemes import SCHEMES
 from omtseg.data.find.discovery import find_cases, find_masks
 from omtseg.data.find.releases import implied_scheme
 from tests.data.test_discovery import touch
@@ -103,7 +104,7 @@ def test_releases_as_published(tmp_path, wrapper, scans, label, extras, expected
     touch(tmp_path / wrapper, *extras)
     found = find_cases(str(tmp_path))
     (files,) = found.cases
-    assert (files.name, files.patient, files.scheme) == expected
+    assert (files.name, files.patient, files.scheme and files.scheme.name) == expected
     assert ([*files.scan_paths], files.label, files.label_problem) == (scan_paths, label_path, None)
     assert found.problems == [] and ["automatic" in note for note in found.notes] == [True] * automatic
     assert {name: mask.path for name, mask in find_masks(str(tmp_path)).items()} == {files.name: label_path}
@@ -122,7 +123,7 @@ def test_releases_as_published(tmp_path, wrapper, scans, label, extras, expected
 )
 def test_only_the_paediatric_releases_own_folder_gives_its_year(folder, scheme):
     case = "BraTS-PED-00002-000"
-    assert implied_scheme(case, f"{folder}/{case}/{case}-seg.nii.gz") == scheme
+    assert implied_scheme(case, f"{folder}/{case}/{case}-seg.nii.gz") == SCHEMES.get(scheme)
 
 
 def test_other_peoples_labels_for_a_releases_ids_imply_no_scheme():

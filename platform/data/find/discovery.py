@@ -1,19 +1,23 @@
 """Find the cases or the masks of a data set, reading no voxels."""
 
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from omtseg import storage
-from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_named
 from omtseg.config.task import Task
 from omtseg.data.find import dataset_json, layout, names, own_files, releases
 from omtseg.data.find.dataset_json import DatasetJson
 from omtseg.data.find.files import CaseFiles, Found, Problem
-from omtseg.data.find.layout import UNNAMED, Group
+from omtseg.data.find.layout import Group
 from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
+from omtseg.data.find.names import UNNAMED
 from omtseg.data.find.patients import Patient, infer_patients
+from omtseg.data.find.request import CaseContents, ChosenSequences, Request, choose_sequences
 from omtseg.data.find.task_file import task_named
 from omtseg.data.find.unused_labels import find_unused_labels
 from omtseg.errors import InputError
@@ -21,6 +25,10 @@ from omtseg.errors import InputError
 __all__ = ["CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]
 
 _OR_MANIFEST = "or list the files in a CSV manifest"
+_OR_ASK = (
+    " A sequence of another name is read once it is named in --set data.modalities=[...] (--modalities for check), "
+    "or in a file for --labels."
+)
 
 
 @dataclass(frozen=True)
@@ -41,22 +49,27 @@ def find_cases(
 
     A case that lacks one of `modalities`, or is ambiguous, becomes a Problem. Only a `data` that holds nothing at all
     raises InputError. `labels` and `channels` override what names and dataset.json say. With `trust`, `read_case`
-    skips the checks that judge by anatomy.
+    skips the checks that judge by anatomy. With `modalities=None`, the sequences are those of the label file, of
+    `channels` or of dataset.json, or else the usual ones for the label scheme. `Found.sequences` gives those used.
     """
-    scheme = task_named(labels) if labels else None
-    order = names.parse_channels(channels) if channels else None
+    request = Request(
+        task=task_named(labels) if labels else None,
+        channels=names.parse_channels(channels) if channels else None,
+        modalities=tuple(dict.fromkeys(map(sequence_named, modalities or ()))),
+        trust=trust,
+    )
     data = storage.absolute(str(data))
-    modalities = modalities or GLIOMA_SEQUENCES
     if is_manifest(data):
-        return manifest_cases(data, scheme, order, modalities, trust)
-    folder = _Folder(data)
+        return manifest_cases(data, request)
+    folder = _Folder(data, request)
     cases = folder.cases()
     patients = infer_patients([(group.folders, group.case) for _, group in cases], [name for name, _ in cases])
-    unused = find_unused_labels(folder.listing, [group for _, group in cases])
-    found = Found([], [], sequences=tuple(modalities))
+    unused = find_unused_labels(folder.listing, [group for _, group in cases], folder.further)
+    sequences = choose_sequences(request, [folder.contents(group) for _, group in cases])
+    found = Found([], [], list(sequences.notes), sequences.names)
     for (name, group), patient, doubtful in zip(cases, patients, unused.by_case, strict=True):
         try:
-            files = folder.case_files(name, group, patient, scheme, order, modalities)
+            files = folder.case_files(name, group, patient, sequences)
         except InputError as error:
             found.problems.append(Problem(name, str(error)))
             continue
@@ -93,8 +106,8 @@ def find_masks(folder: str, labels: str | Task | None = None) -> dict[str, MaskF
     scheme = task_named(labels) if labels else None
     folder = storage.absolute(str(folder))
     if is_manifest(folder):
-        return {name: MaskFile(path, scheme or implied) for name, (path, implied) in manifest_labels(folder).items()}
-    listing = _Folder(folder)
+        return {name: MaskFile(*label) for name, label in manifest_labels(folder, Request(scheme)).items()}
+    listing = _Folder(folder, Request(scheme))
     masks = listing.masks(scheme)
     if not listing.has_scans():
         predicted = listing.named_exactly(listing.predicted_here() if masks else listing.predicted, scheme)
@@ -115,7 +128,7 @@ def find_predictions(
     if is_manifest(folder):
         return find_masks(folder, labels)
     scheme = task_named(labels) if labels else None
-    listing = _Folder(folder)
+    listing = _Folder(folder, Request(scheme))
     ours = listing.predicted_here()
     exact = listing.files_named(set(references))
     if not ours and not exact:
@@ -135,7 +148,8 @@ def find_predictions(
 class _Folder:
     """One listing of a data set."""
 
-    def __init__(self, data: str) -> None:
+    def __init__(self, data: str, request: Request) -> None:
+        self.request = request
         self.root, paths = data, list(storage.list_files(data))
         if not paths:
             if not storage.exists(data):
@@ -144,7 +158,6 @@ class _Folder:
         visible = {path: parts for path in paths if (parts := layout.visible_parts(self.root, path))}
         self.predicted = own_files.find_predicted(self.root, visible)
         self.listing = releases.plain_layout(visible)  # each path's folders and name
-        self.leave_out(self.predicted | own_files.find_by_products(visible))
         self._descriptions = {
             storage.parent(path): path for path in paths if storage.name(path).lower() == dataset_json.FILE_NAME
         }
@@ -154,10 +167,24 @@ class _Folder:
             if storage.exists(beside):
                 self._descriptions.setdefault(self.root, beside)
         self._read = functools.cache(dataset_json.read_dataset_json)
+        self.further, self._channel_count = self._declared_sequences()
+        self.leave_out(self.predicted | own_files.find_by_products(visible))
+
+    def _declared_sequences(self) -> tuple[tuple[str, ...], int]:
+        """The further sequences to look for in names, and the most channels that a case is declared to have."""
+        orders = [self.request.channels or ()]
+        has_channels = bool(self.request.channels or self._descriptions) and layout.has_channel_files(self.listing)
+        if not self.request.channels and (has_channels or not self.request.sequences):
+            for path in self._descriptions.values():
+                with suppress(InputError):  # it is reported for the cases that need it
+                    orders.append(self._read(path).channels or ())
+        # Among numbered channels, the ct of ct_001_0000 is a part of the case's id.
+        further = () if has_channels else names.further_sequences(self.request.mentioned.union(*orders))
+        return further, max(map(len, orders))
 
     def leave_out(self, paths: set[str]) -> None:
         self.listing = {path: parts for path, parts in self.listing.items() if path not in paths}
-        self.groups = layout.group_files(self.root, self.listing)
+        self.groups = layout.group_files(self.root, self.listing, self.further, self._channel_count)
 
     def predicted_here(self) -> set[str]:
         return {path for path in self.predicted if storage.parent(path) == self.root}
@@ -186,7 +213,22 @@ class _Folder:
 
     def masks(self, scheme: Task | None) -> dict[str, MaskFile]:
         """The labels, apart from those that omtseg predicted."""
-        return self._mask_files(self.cases() if self.has_scans() else self._lone_masks(), scheme)
+        if self.has_scans():
+            return self._mask_files(self.cases(), scheme)
+        if self._has_unknown_sequences():
+            return self._mask_files(_named([group for group in self.groups if group.labels]), scheme)
+        return self._mask_files(self._lone_masks(), scheme)
+
+    def _has_unknown_sequences(self) -> bool:
+        """Whether every label has an image such as p7_adc or p7/adc with it, which is then a scan and no mask."""
+        owners = set()
+        for group in self.groups:
+            if UNNAMED in group.files:
+                case = names.folded(group.case)
+                owners |= {case, *map(names.folded, group.folders[-1:] or [storage.name(self.root)])}
+                owners |= {case[: gap.start()] for gap in re.finditer(r"[-_. ](?=[^\W\d])", case)}
+        labelled = [names.folded(group.case) for group in self.groups if group.labels]
+        return bool(labelled) and owners.issuperset(labelled)
 
     def _mask_files(self, cases: list[tuple[str, Group]], scheme: Task | None) -> dict[str, MaskFile]:
         masks = {}
@@ -239,6 +281,8 @@ class _Folder:
 
     def scheme(self, group: Group, label: str) -> Task | None:
         described = self._description(label)
+        if described.labels_problem:
+            raise InputError(described.labels_problem)
         if described.lists_labels:
             return described.scheme
         # Conversion for nnU-Net keeps the ids and changes the labels, so there an id implies nothing.
@@ -248,23 +292,28 @@ class _Folder:
             storage.name(storage.parent(label)), label
         )
 
-    def case_files(
-        self,
-        name: str,
-        group: Group,
-        patient: Patient,
-        scheme: Task | None,
-        order: tuple[str, ...] | None,
-        modalities: Sequence[str],
-    ) -> CaseFiles:
-        candidates, channels = self._sequences(group, order)
-        if missing := [modality for modality in modalities if modality not in candidates]:
-            raise InputError(
-                f"There is no {' or '.join(missing)} scan beside {group.first_file}. "
-                f"Add it, named like the others, {_OR_MANIFEST}."
-            )
+    def contents(self, group: Group) -> CaseContents:
+        """What a case adds to the choice of sequences. Its faults are left for `case_files` to report."""
+        sequences: tuple[str, ...] = ()
+        channels, scheme = self.request.channels, self.request.task
+        with suppress(InputError):
+            sequences = tuple(self._sequences(group)[0])
+            if not self.request.sequences:
+                channels = channels or self._description(group.first_file).channels
+                scheme = scheme or self.scheme(group, min(group.labels, default=group.first_file))
+        return CaseContents(sequences, channels, scheme)
+
+    def case_files(self, name: str, group: Group, patient: Patient, sequences: ChosenSequences) -> CaseFiles:
+        scheme = self.request.task
+        candidates, channels = self._sequences(group)
+        if missing := [modality for modality in sequences.names if modality not in candidates]:
+            remedy = f"Add it, named like the others, {_OR_MANIFEST}."
+            if not group.named:
+                remedy = f"Its channels are {', '.join(candidates)}. Add it, or correct their names with --channels."
+            remedy += sequences.remedy(missing)
+            raise InputError(f"There is no {' or '.join(missing)} scan beside {group.first_file}. {remedy}")
         scans, twins = {}, {}
-        for modality in modalities:
+        for modality in sequences.names:
             best = layout.best_files(candidates[modality], prefer_nifti=True)
             chosen = layout.one_file(best)
             if chosen is None:
@@ -293,23 +342,21 @@ class _Folder:
             label_problem=label_problem,
         )
 
-    def _sequences(
-        self, group: Group, order: tuple[str, ...] | None
-    ) -> tuple[dict[str, list[str]], tuple[str, ...] | None]:
+    def _sequences(self, group: Group) -> tuple[dict[str, list[str]], tuple[str, ...] | None]:
         """The files for each modality, and the channels if they are all one 4D file."""
         if group.named:
-            return group.files, None
+            return {role: group.files[role] for role in group.named}, None
         if not group.has_scans:
-            raise InputError(f"{group.first_file} is a label file with no scans. Add them, {_OR_MANIFEST}.")
+            raise InputError(f"{group.first_file} is a label file with no scans. Add them, {_OR_MANIFEST}.{_OR_ASK}")
         scan = group.files[min(group.files.keys() - {names.LABEL, names.MASK})][0]
-        order = order or self._description(scan).channels
+        order = self.request.channels or self._description(scan).channels
         if not order:
             cause = "is a numbered channel" if group.numbered else "has no sequence in its name"
             remedy = "Give it" if group.numbered else "Name the file like case_flair.nii.gz, or if it is 4D give that"
             also = ", and the label scheme with --labels SCHEME" if group.labels else ""
             raise InputError(
                 f"{scan} {cause}, and no dataset.json gives the channel order. "
-                f"{remedy}, as in --channels flair,t1,t1ce,t2{also}."
+                f"{remedy}, as in --channels flair,t1,t1ce,t2{also}.{'' if group.numbered else _OR_ASK}"
             )
         if not group.numbered:
             return dict.fromkeys(order, group.files[UNNAMED]), order

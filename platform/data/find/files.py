@@ -1,6 +1,7 @@
 """What discovery finds: each case's files, and the problems that kept others out."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from omtseg.config.task import Task
 
@@ -20,6 +21,9 @@ class CaseFiles:
     twins: dict[str, str] = field(default_factory=dict, hash=False)  # a .nii.gz → the .nii beside it, which must agree
     label_problem: str | None = None  # raised only when labels are read
     trust: bool = False  # skip the checks that judge by anatomy
+    opened: dict[str, Any] = field(
+        default_factory=dict, hash=False
+    )  # images that are in memory, by their stand-in path
 
     def __post_init__(self) -> None:
         if not self.patient:
@@ -43,5 +47,5 @@ class Problem:
 class Found:
     cases: list[CaseFiles]
     problems: list[Problem]
-    notes: list[str] = field(default_factory=list)  # about the choice of label files, for whoever uses the labels
+    notes: list[str] = field(default_factory=list)  # about the choice of label files and sequences
     sequences: tuple[str, ...] = ()  # those that were asked for, or else those that the data set has

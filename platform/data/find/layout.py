@@ -6,22 +6,21 @@ count, so that one rule covers a folder per case, a folder per modality, one fla
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find import names, releases
-from omtseg.data.find.names import LABEL, MASK, OTHER
+from omtseg.data.find.names import LABEL, MASK, OTHER, UNNAMED
 from omtseg.data.find.patients import identified
-
-UNNAMED = "unnamed"  # a file whose name gives no sequence: a 4D scan, or a prediction
 
 _IMAGES = re.compile(
     r"(images?|imgs?|scans|volumes)(?:_?(tr|ts|va|val))?|anat|nifti|nii|images_structural(_unstripped)?", re.IGNORECASE
 )
 _LABELS = re.compile(r"labels_?(tr|ts|va|val)|images_segm", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)_(\d{4})", re.ASCII)
+_USUAL_CHANNELS = 8  # more numbers than these count cases, unless that many channels are declared
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Group:
     @property
     def named(self) -> list[str]:
         """The sequences that file or folder names give."""
-        return [role for role in self.files if role in GLIOMA_SEQUENCES]
+        return [role for role in self.files if role not in (LABEL, MASK, UNNAMED) and not role.isdigit()]
 
     @property
     def numbered(self) -> bool:
@@ -66,9 +65,9 @@ def visible_parts(root: str, path: str) -> list[str] | None:
     return None if any(part.startswith(".") or part.upper() == "__MACOSX" for part in parts) else parts
 
 
-def sorts_files(folder: str) -> bool:
+def sorts_files(folder: str, further: tuple[str, ...] = ()) -> bool:
     """Whether a folder of this name holds one kind of file, and so says nothing about the case."""
-    return bool(_IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder) or names.role_of(folder))
+    return bool(_IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder) or names.role_of(folder, further))
 
 
 def best_files(paths: list[str], *, prefer_nifti: bool) -> list[str]:
@@ -84,11 +83,13 @@ def rank_of(path: str) -> releases.Rank:
     return releases.rank_of(names.image_stem(path) or path)
 
 
-def group_files(root: str, listing: Mapping[str, list[str]]) -> list[Group]:
-    """`listing` gives each path's folders and name below `root`."""
+def group_files(
+    root: str, listing: Mapping[str, list[str]], further: tuple[str, ...] = (), channel_count: int = 0
+) -> list[Group]:
+    """`listing` gives each path's folders and name below `root`. `further` are the sequences beside the usual four."""
     groups: dict[tuple[tuple[str, ...], str], Group] = {}
     for path, parts in listing.items():
-        if single := place(root, parts, path):
+        if single := place(root, parts, path, further):
             key = (single.folders, names.folded(single.case))
             if key in groups:
                 groups[key].sorted_as_image |= single.sorted_as_image
@@ -99,7 +100,7 @@ def group_files(root: str, listing: Mapping[str, list[str]]) -> list[Group]:
     for group in groups.values():
         by_folder[group.folders].append(group)
     for neighbours in by_folder.values():
-        _join_channels(neighbours)
+        _join_channels(neighbours, max(channel_count, _USUAL_CHANNELS))
         _join_series(root, [group for group in neighbours if group.files])
         _adopt_label([group for group in neighbours if group.files])
     _adopt_derivatives(list(groups.values()))
@@ -107,7 +108,7 @@ def group_files(root: str, listing: Mapping[str, list[str]]) -> list[Group]:
     return [group for group in groups.values() if group.files]
 
 
-def place(root: str, parts: list[str], path: str) -> Group | None:
+def place(root: str, parts: list[str], path: str, further: tuple[str, ...] = ()) -> Group | None:
     """The group of one file, or None if it is neither a scan nor a label."""
     stem = names.image_stem(parts[-1])
     if stem is None:
@@ -115,7 +116,7 @@ def place(root: str, parts: list[str], path: str) -> Group | None:
     above = parts[:-1]
     if above and (outer := names.image_stem(above[-1])) is not None:  # unzipping can make a folder of each file
         stem, above = outer, above[:-1]
-    parsed = names.parse_stem(stem)
+    parsed = names.parse_stem(stem, further)
     case, role = parsed.case, parsed.role
     if names.is_slicer_label(parts[-1]):
         case, role = stem if role == OTHER else case, LABEL
@@ -124,11 +125,12 @@ def place(root: str, parts: list[str], path: str) -> Group | None:
         if match := _IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder):
             sorted_as_image = match.re is _IMAGES
             folder_role = None if sorted_as_image else LABEL
-        elif kind := names.role_of(folder):
+        elif kind := names.role_of(folder, further):
             folder_role = kind
         elif not (parsed.bids and re.match(r"(sub|ses)-", folder, re.IGNORECASE)):
             folders.append(folder)
-    if role == MASK and any(names.role_of(word) in GLIOMA_SEQUENCES for word in re.split(r"[-_. ]", case)[-2:]):
+    is_plain_mask = role == MASK and "gtv" not in stem.lower()
+    if is_plain_mask and any(names.role_of(word) in GLIOMA_SEQUENCES for word in re.split(r"[-_. ]", case)[-2:]):
         role = OTHER  # a brain mask named after its scan
     if role == OTHER and names.is_prob_id(stem) and (folder_role or sorted_as_image):
         case, role = stem, None  # PROB-002 is an id where the folder says what the file is
@@ -141,6 +143,11 @@ def place(root: str, parts: list[str], path: str) -> Group | None:
     return group
 
 
+def has_channel_files(paths: Iterable[str]) -> bool:
+    """Whether files are laid out as the Decathlon's or nnU-Net's, whose names give no sequence."""
+    return any(re.search(r"/images_?t[rs]/[^/]+\Z|_0000\.[^/]+\Z", path, re.IGNORECASE) for path in paths)
+
+
 def _name_after_folder(root: str, group: Group) -> None:
     outer = [folder for folder in root.removeprefix("s3://").split("/") if folder]
     chain = [*(folder for folder in outer if not _IMAGES.fullmatch(folder)), *group.folders] or ["case"]
@@ -149,7 +156,7 @@ def _name_after_folder(root: str, group: Group) -> None:
         group.case = f"{chain[-2]}_{chain[-1]}"
 
 
-def _join_channels(neighbours: list[Group]) -> None:
+def _join_channels(neighbours: list[Group], most_channels: int) -> None:
     """Files `<id>_0000`, `<id>_0001`, … are one case's channels, unless the numbers count cases."""
     by_case = {names.folded(group.case): group for group in neighbours}
     runs = defaultdict(list)
@@ -158,7 +165,7 @@ def _join_channels(neighbours: list[Group]) -> None:
             runs[names.folded(match[1])].append((match[1], int(match[2]), group))
     for key, run in runs.items():
         numbers = [number for _, number, _ in run]
-        if any(len(group.files) > 1 for *_, group in run) or max(numbers) > (7 if 0 in numbers else 3):
+        if any(len(group.files) > 1 for *_, group in run) or max(numbers) >= (most_channels if 0 in numbers else 4):
             continue
         target = by_case.get(key, run[0][2])
         for _, number, group in run:

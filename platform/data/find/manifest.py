@@ -7,10 +7,10 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
@@ -18,7 +18,8 @@ from omtseg.config.task import Task
 from omtseg.data.find import layout, names, releases
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.patients import Patient, identified, infer_patients
-from omtseg.data.find.task_file import task_named
+from omtseg.data.find.request import CaseContents, ChosenSequences, Request, choose_sequences
+from omtseg.data.find.task_file import is_path, task_named
 from omtseg.errors import InputError
 
 MAX_BYTES = 64 << 20
@@ -50,20 +51,31 @@ class _Row:
     cells: dict[str, str]  # without the empty ones; files are absolute
     fault: str | None = None
     name: str = ""
+    scheme: Task | None = None  # that of its scheme cell
+    further: tuple[str, ...] = ()  # the columns of sequences beside the usual four
+
+    @property
+    def file_columns(self) -> list[str]:
+        """Further sequences come last, so that asking for one does not rename the case."""
+        return [column for column in (*_FILE_COLUMNS, *self.further) if column in self.cells]
+
+    @property
+    def sequences(self) -> list[str]:
+        return [column for column in self.file_columns if column not in ("image", names.LABEL)]
 
 
 def is_manifest(path: str) -> bool:
     return path.lower().endswith((".csv", ".tsv"))
 
 
-def manifest_cases(
-    path: str, scheme: Task | None, order: tuple[str, ...] | None, modalities: Sequence[str], trust: bool
-) -> Found:
-    found = Found([], [], sequences=tuple(modalities))
-    rows = _read_rows(path)
+def manifest_cases(path: str, request: Request) -> Found:
+    rows = _read_rows(path, request)
+    contents = [CaseContents(_scans(row, request), request.channels, request.task or _scheme(row)) for row in rows]
+    sequences = choose_sequences(request, contents)
+    found = Found([], [], list(sequences.notes), sequences.names)
     for row, patient in zip(rows, _patients(rows), strict=True):
         try:
-            files = replace(_case_files(row, scheme, order, modalities), trust=trust)
+            files = _case_files(row, request, sequences)
             if patient:
                 files = replace(files, patient=patient.name, patient_source=patient.source)
             else:  # only a split needs the patient, so the case can still be segmented
@@ -78,13 +90,13 @@ def manifest_cases(
     return found
 
 
-def manifest_labels(path: str) -> dict[str, tuple[str, Task | None]]:
+def manifest_labels(path: str, request: Request) -> dict[str, tuple[str, Task | None]]:
     """Each labelled case's label file and scheme."""
-    labelled = [row for row in _read_rows(path) if names.LABEL in row.cells]
+    labelled = [row for row in _read_rows(path, request) if names.LABEL in row.cells]
     for row in labelled:
         if row.fault:
             raise InputError(f"{path}, line {row.line}: {row.fault}")
-    return {row.name: (row.cells[names.LABEL], _scheme(row)) for row in labelled}
+    return {row.name: (row.cells[names.LABEL], request.task or _scheme(row)) for row in labelled}
 
 
 def _patients(rows: list[_Row]) -> list[Patient | None]:
@@ -93,7 +105,10 @@ def _patients(rows: list[_Row]) -> list[Patient | None]:
     if not stated:
         folders = [_first_file(row).split("/")[:-1] for row in rows]
         shared = len([*itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))])
-        own = [[folder for folder in chain[shared:] if not layout.sorts_files(folder)] for chain in folders]
+        own = [
+            [folder for folder in chain[shared:] if not layout.sorts_files(folder, rows[0].further)]
+            for chain in folders
+        ]
         places = [(chain, _case_id(row)[1]) for chain, row in zip(own, rows, strict=True)]
         return list(infer_patients(places, [row.name for row in rows]))
     renamed = {identified(row.name) for row in stated}
@@ -107,27 +122,34 @@ def _patients(rows: list[_Row]) -> list[Patient | None]:
     return patients
 
 
-def _case_files(row: _Row, scheme: Task | None, order: tuple[str, ...] | None, modalities: Sequence[str]) -> CaseFiles:
+def _scans(row: _Row, request: Request) -> dict[str, str]:
+    """The file of each sequence."""
+    if row.sequences or "image" not in row.cells:
+        return {sequence: row.cells[sequence] for sequence in row.sequences}
+    return dict.fromkeys(request.channels or (), row.cells["image"])
+
+
+def _case_files(row: _Row, request: Request, sequences: ChosenSequences) -> CaseFiles:
     if row.fault:
         raise InputError(row.fault)
-    cells = row.cells
-    available, channels = cells, None
-    if "image" in cells and not cells.keys() & set(GLIOMA_SEQUENCES):
-        if not order:
-            raise InputError(f"give the channel order of {cells['image']}, as in --channels flair,t1,t1ce,t2.")
-        available, channels = dict.fromkeys(order, cells["image"]), order
-    if missing := [modality for modality in modalities if modality not in available]:
-        raise InputError(f"there is no {' or '.join(missing)} file. Fill in that column, or remove the row.")
+    cells, available = row.cells, _scans(row, request)
+    is_4d = "image" in cells and not row.sequences
+    if is_4d and not request.channels:
+        raise InputError(f"give the channel order of {cells['image']}, as in --channels flair,t1,t1ce,t2.")
+    if missing := [modality for modality in sequences.names if modality not in available]:
+        remedy = f"Fill in that column, or remove the row.{sequences.remedy(missing)}"
+        raise InputError(f"there is no {' or '.join(missing)} file. {remedy}")
     split = cells.get("split")
     if split and split.lower() not in _SPLITS:
         raise InputError(f"'{split}' is not a split. Write train, validation or test, or leave the cell empty.")
     return CaseFiles(
         row.name,
-        {modality: available[modality] for modality in modalities},
+        {modality: available[modality] for modality in sequences.names},
         label=cells.get(names.LABEL),
-        scheme=scheme or _scheme(row),
+        scheme=request.task or _scheme(row),
         split=_SPLITS[split.lower()] if split else None,
-        channels=channels,
+        channels=request.channels if is_4d else None,
+        trust=request.trust,
     )
 
 
@@ -141,15 +163,20 @@ def _patient(cell: str) -> str:
 
 def _scheme(row: _Row) -> Task | None:
     if "scheme" in row.cells:
-        return task_named(row.cells["scheme"].lower())
+        return row.scheme
     label = row.cells.get(names.LABEL)
     if not label or "image" in row.cells or "labelstr" in label.lower():
         return None
     return releases.implied_scheme("/".join(label.split("/")[-2:]), label)
 
 
-def _read_rows(path: str) -> list[_Row]:
-    rows = [_with_paths(path, row) for row in _read_table(path)]
+def _read_rows(path: str, request: Request) -> list[_Row]:
+    @cache
+    def task_of(cell: str) -> Task:
+        return task_named(_resolve(path, cell) if is_path(cell) else cell)
+
+    further = tuple(name for name in names.further_sequences(request.mentioned) if _column(name, ()) is None)
+    rows = [_resolved(path, replace(row, further=further), task_of) for row in _read_table(path, further)]
     if not rows:
         raise InputError(f"{path} lists no cases. Add one row for each case below the header.")
     ids = [_case_id(row) for row in rows]
@@ -180,19 +207,19 @@ def _parse_row(line: int, columns: list[str | None], record: list[str]) -> _Row:
     return _Row(line, cells)
 
 
-def _with_paths(manifest: str, row: _Row) -> _Row:
+def _resolved(manifest: str, row: _Row, task_of: Callable[[str], Task]) -> _Row:
+    """The row with absolute paths and its scheme, or with the fault that prevents that."""
     cells = row.cells
     try:
-        if "scheme" in cells:
-            task_named(cells["scheme"].lower())
-        files = {column: _resolve(manifest, cells[column]) for column in _FILE_COLUMNS if column in cells}
+        scheme = task_of(cells["scheme"]) if "scheme" in cells else None
+        files = {column: _resolve(manifest, cells[column]) for column in row.file_columns}
     except InputError as error:
         return replace(row, fault=row.fault or str(error))
-    return replace(row, cells=cells | files)
+    return replace(row, cells=cells | files, scheme=scheme)
 
 
 def _first_file(row: _Row) -> str:
-    return next((row.cells[column] for column in _FILE_COLUMNS if column in row.cells), f"line{row.line}")
+    return next((row.cells[column] for column in row.file_columns), f"line{row.line}")
 
 
 def _case_id(row: _Row) -> tuple[tuple[str, ...], str]:
@@ -203,20 +230,20 @@ def _case_id(row: _Row) -> tuple[tuple[str, ...], str]:
     path = _first_file(row)
     folders = tuple(path.split("/")[-3:-1])
     stem = names.image_stem(storage.name(path)) or storage.name(path)
-    return folders, names.parse_stem(stem).case or storage.name(storage.parent(path))
+    return folders, names.parse_stem(stem, row.further).case or storage.name(storage.parent(path))
 
 
-def _read_table(path: str) -> list[_Row]:
+def _read_table(path: str, further: tuple[str, ...]) -> list[_Row]:
     """The rows below the header, with their cells as written. Only the rows of cases are kept in memory."""
     lines = _read_lines(path)
     rows: list[_Row] = []
     try:
-        header_line, delimiter, columns = _read_header(path, lines)
+        header_line, delimiter, columns = _read_header(path, lines, further)
         for line, record in _records(path, lines, delimiter, header_line):
             # An unclosed quote would swallow the rows below it without a word.
             if any("\n" in cell and _IMAGE_NAME.search(cell) for cell in record):
                 raise InputError(f"{path} has a quote that is not closed, above line {line}. Close it.")
-            if _is_remark(record) or _repeats_header(record, columns):
+            if _is_remark(record) or _repeats_header(record, columns, further):
                 continue
             if len(rows) == MAX_CASES:
                 raise InputError(f"{path} lists more than {MAX_CASES:,} cases, the limit for a manifest. Split it.")
@@ -265,13 +292,18 @@ def _read_lines(path: str) -> Iterator[str]:
         yield line
 
 
-def _read_header(path: str, lines: Iterator[str]) -> tuple[int, str, list[str | None]]:
+def _read_header(path: str, lines: Iterator[str], further: tuple[str, ...]) -> tuple[int, str, list[str | None]]:
     """The number, the delimiter and the columns of the first line that names file columns."""
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), start=1):
         for delimiter in ",;\t|":
-            columns = [*map(_column, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))]
+            headings = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            columns = [_column(heading, further) for heading in headings]
+            if columns.count(names.LABEL) > 1:  # beside a label, a GTV is a column of the user's own
+                columns = [
+                    None if "gtv" in text.lower() else role for text, role in zip(headings, columns, strict=True)
+                ]
             known = [column for column in columns if column]
-            if len(known) < 2 or not set(known) & set(_FILE_COLUMNS):
+            if len(known) < 2 or not set(known) & {*_FILE_COLUMNS, *further}:
                 continue
             if twice := [column for column, count in Counter(known).items() if count > 1]:
                 raise InputError(f"{path}, line {number}: two columns give the {twice[0]}. Rename or remove one.")
@@ -282,21 +314,21 @@ def _read_header(path: str, lines: Iterator[str]) -> tuple[int, str, list[str | 
     )
 
 
-def _repeats_header(record: list[str], columns: list[str | None]) -> bool:
+def _repeats_header(record: list[str], columns: list[str | None], further: tuple[str, ...]) -> bool:
     return len(record) == len(columns) and all(
-        _column(cell) == column for cell, column in zip(record, columns, strict=True) if column
+        _column(cell, further) == column for cell, column in zip(record, columns, strict=True) if column
     )
 
 
 @lru_cache(maxsize=256)
-def _column(heading: str) -> str | None:
+def _column(heading: str, further: tuple[str, ...]) -> str | None:
     """What a heading stands for, or None for a column of the user's own."""
     words = re.sub(r"[\s_-]+", " ", heading.lower()).strip("# ")
     words = re.sub(r" ?(file ?name|file|path)$", "", words)
-    role = names.role_of(words)
+    role = names.role_of(words, further)
     if role == names.MASK:
         return names.LABEL
-    if role in _FILE_COLUMNS:
+    if role in _FILE_COLUMNS or role in further:
         return role
     return next((column for column, pattern in _COLUMNS.items() if re.fullmatch(pattern, words)), None)
 

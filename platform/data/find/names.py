@@ -4,34 +4,30 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
-from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.config.sequences import GAP, GLIOMA_SEQUENCES, SPELLINGS, sequence_named
 from omtseg.errors import InputError
 
 LABEL = "label"
 MASK = "mask"  # a label, unless the case has a file that says so more clearly
 OTHER = "other"  # an image that is certainly neither a sequence of ours nor a label
+UNNAMED = "unnamed"  # a file whose name gives no sequence: a 4D scan, or a prediction
+SKIPPED = "-"  # a channel that is not read
 
-_GAP = r"[-_. ]"
 _SEPARATORS = "-_. "
-_T1 = rf"t1(?:w|wi|{_GAP}?weighted)?"
-# Tried in this order, so that "t1_ce" is not T1 and "t2_flair" is not T2.
 _WORDS = {
-    "flair": rf"(?:t2w?{_GAP}?)?flair|fla|t2f|fl(?=_(?:to_sri|rai|raw))",
-    "t1ce": rf"{_T1}{_GAP}?(?:\+?c|ce|gd|gado?|km|post(?:{_GAP}?(?:contrast|gad))?|contrast)|(?:ce|gd){_GAP}?{_T1}|ct1",
-    "t1": rf"{_T1}(?:{_GAP}?(?:n|native|pre(?:{_GAP}?contrast)?))?",
-    "t2": rf"t2(?:w|wi|{_GAP}?weighted)?",
-    OTHER: rf"(?:brain|bet|head|parenchyma){_GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?",
+    **SPELLINGS,
+    OTHER: rf"(?:brain|bet|head|parenchyma){GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?",
     LABEL: (
-        rf"(?:tumou?r{_GAP}?)?(?:d?seg|segm|segs|segmentations?|labels?)|gt|(?:ground{_GAP}?)?truth"
+        rf"(?:tumou?r{GAP}?)?(?:d?seg|segm|segs|segmentations?|labels?)|gt|(?:ground{GAP}?)?truth"
         r"|automated(?:_approx)?_segm|glistrboost|braintumormask"  # UPenn-GBM, TCGA and CaPTk
     ),
-    MASK: rf"(?:(?:tumou?r|lesion){_GAP}?)?masks?",
+    MASK: rf"(?:(?:tumou?r|lesion){GAP}?)?masks?|gtv",
 }
 _ANY_WORD = "|".join(f"(?P<{role}>{pattern})" for role, pattern in _WORDS.items())
-_WORD = re.compile(rf"(?<![^\W_])(?:{_ANY_WORD})(?![^\W_])", re.IGNORECASE)
 _IMAGE_SUFFIX = re.compile(r"\.(nii(\.gz)?|(seg\.)?(nrrd|nhdr)|mha|mhd)\Z", re.IGNORECASE)
 _UNREAD_SUFFIX = re.compile(r"\.(mg[hz]|img(\.gz)?|mnc|dcm|np[yz]|gipl(\.gz)?|nii\.(zip|bz2|zst))\Z", re.IGNORECASE)
 _LABEL_HINT = re.compile(
@@ -46,7 +42,7 @@ _NOT_TUMOUR = re.compile(
 )
 # Words that say how a file was made, and not whose it is.
 _QUALIFIER = re.compile(
-    rf"(?:{_GAP}(?:brain|final|manual|corrected|expert|tumou?r|{'|'.join(_WORDS[role] for role in GLIOMA_SEQUENCES)}))+\Z",
+    rf"(?:{GAP}(?:brain|final|manual|corrected|expert|tumou?r|{'|'.join(SPELLINGS.values())}))+\Z",
     re.IGNORECASE,
 )
 _BIDS_CONTRAST = re.compile(
@@ -55,8 +51,8 @@ _BIDS_CONTRAST = re.compile(
 _SERIAL = re.compile(r"\d+|(?!sri|mni)[a-z]+\d{2,}|(?:p|pt|pat|patient|case|sub|subject)\d", re.IGNORECASE)
 _BIDS = re.compile(r"(sub-[^\W_]+)(_ses-[^\W_]+)?((?:_[^\W_]+-[^\W_]+)*)_([^\W_]+)", re.IGNORECASE)
 _VISIT = re.compile(
-    rf"(?:ses|session|visit|timepoint|tp|week|month|follow{_GAP}?up){_GAP}?\d+|ses-\w+|baseline|follow{_GAP}?up"
-    rf"|week-\d{{3}}-\d|(?:pre|post){_GAP}?op|(?:19|20)\d\d-?[01]\d-?[0-3]\d",
+    rf"(?:ses|session|visit|timepoint|tp|week|month|follow{GAP}?up){GAP}?\d+|ses-\w+|baseline|follow{GAP}?up"
+    rf"|week-\d{{3}}-\d|(?:pre|post){GAP}?op|(?:19|20)\d\d-?[01]\d-?[0-3]\d",
     re.IGNORECASE,
 )
 _UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]')
@@ -92,7 +88,7 @@ def is_slicer_label(name: str) -> bool:
 
 def is_prob_id(stem: str) -> bool:
     """Whether `stem` is an id such as PROB-002, if the file is known not to hold probabilities."""
-    return bool(re.fullmatch(rf"prob{_GAP}[\d_.-]+", stem, re.IGNORECASE))
+    return bool(re.fullmatch(rf"prob{GAP}[\d_.-]+", stem, re.IGNORECASE))
 
 
 def hints_at_label(text: str) -> bool:
@@ -105,29 +101,63 @@ def bare_id(case: str) -> str:
     return folded(_QUALIFIER.sub("", case))
 
 
-def role_of(word: str) -> str | None:
-    """The role that `word` names as a whole: a folder, a column, or a channel of dataset.json."""
-    match = _WORD.fullmatch(word.strip())
-    return match.lastgroup if match else None
+def is_sequence_name(name: str) -> bool:
+    """Whether `name` can be one sequence's, and is not several with a wrong separator."""
+    several = sum(word in GLIOMA_SEQUENCES for word in map(sequence_named, name.split())) > 1
+    return bool(re.fullmatch(r"[^\W_][^,;:\x00-\x1f]{0,79}", name)) and not several
 
 
-def parse_stem(stem: str) -> FileName:
+def further_sequences(mentioned: Iterable[str]) -> tuple[str, ...]:
+    """Those of the sequences that names are searched for only on request: all but FLAIR, T1, T1CE and T2."""
+    further = {name for name in mentioned if re.search(r"[^\W\d_]", name) and role_of(name) is None}
+    return tuple(sorted(further - {OTHER, UNNAMED}, key=lambda name: (-len(name), name)))
+
+
+def role_of(word: str, further: tuple[str, ...] = ()) -> str | None:
+    """The role that `word`, a folder or a column, names as a whole. `further` comes from `further_sequences`."""
+    match = _role_words(further).fullmatch(word.strip())
+    return _role(match, further) if match else None
+
+
+@lru_cache(maxsize=32)
+def _role_words(further: tuple[str, ...]) -> re.Pattern[str]:
+    """Further sequences come first, so that t2_star is not T2."""
+    spellings = (f"{GAP}?".join(map(re.escape, re.split(GAP, name))) for name in further)
+    groups = "".join(f"(?P<further{at}>{spelling})|" for at, spelling in enumerate(spellings))
+    return re.compile(rf"(?<![^\W_])(?:{groups}{_ANY_WORD})(?![^\W_])", re.IGNORECASE)
+
+
+def _role(match: re.Match[str], further: tuple[str, ...]) -> str:
+    group = str(match.lastgroup)
+    return group if group in _WORDS else further[int(group.removeprefix("further"))]
+
+
+def parse_stem(stem: str, further: tuple[str, ...] = ()) -> FileName:
     """The last word that names a role decides. What follows it is a processing step, unless it is a serial number."""
     if bids := _BIDS.fullmatch(stem):
         subject, session, entities, suffix = bids.groups("")
-        role = role_of(suffix) or OTHER
+        role = role_of(suffix, further) or OTHER
         if role == "t1" and _has_contrast(entities):
             role = "t1ce"
         if role in (MASK, LABEL) and re.search(r"-(brain|[gw]m|csf)(_|$)", entities, re.IGNORECASE):
             role = OTHER
         return FileName(subject + session, role, bids=True)
-    words = list(_WORD.finditer(stem))
+    words = list(_role_words(further).finditer(stem))
     if not words:
         return FileName(stem, None)
-    last = words[-1]
+    last, role = words[-1], _role(words[-1], further)
     before = stem[: last.start()].rstrip(_SEPARATORS)
-    serials = [word for word in re.split(_GAP, stem[last.end() :]) if _SERIAL.fullmatch(word)]
-    return FileName("_".join(filter(None, [before, *serials])), last.lastgroup)
+    if (
+        role in (LABEL, MASK)
+        and len(words) > 1
+        and words[-2].end() == len(before)
+        and _role(words[-2], further) in further
+    ):
+        before = stem[: words[-2].start()].rstrip(_SEPARATORS)  # p7_adc_seg is the label of p7
+        if role == MASK and last[0].lower() in ("mask", "masks"):
+            role = OTHER  # a brain mask named after its scan
+    serials = [word for word in re.split(GAP, stem[last.end() :]) if _SERIAL.fullmatch(word)]
+    return FileName("_".join(filter(None, [before, *serials])), role)
 
 
 def _has_contrast(entities: str) -> bool:
@@ -136,16 +166,16 @@ def _has_contrast(entities: str) -> bool:
 
 
 def parse_channels(channels: str | Sequence[str]) -> tuple[str, ...]:
-    """Modalities from `--channels`. A volume that we do not use may be named `-`."""
+    """Sequences from `--channels`. A volume that is not to be read may be named `-`."""
     words = [word.strip() for word in (channels.split(",") if isinstance(channels, str) else channels)]
-    roles = tuple("-" if word == "-" else role_of(word) or "" for word in words)
-    named = [role for role in roles if role != "-"]
-    if not named or not set(named) <= set(GLIOMA_SEQUENCES) or len(set(named)) < len(named):
+    order = tuple(map(sequence_named, words))
+    named = [name for name in order if name != SKIPPED]
+    if not named or not all(map(is_sequence_name, named)) or len(set(named)) < len(named):
         raise InputError(
-            f"--channels {','.join(words)} is not a channel order. Name each of {', '.join(GLIOMA_SEQUENCES)} at most once, "
+            f"--channels {','.join(words)} is not a channel order. Name each sequence at most once, "
             "as in --channels flair,t1,t1ce,t2, with - for a channel to skip."
         )
-    return roles
+    return order
 
 
 def is_visit(folder: str) -> bool:

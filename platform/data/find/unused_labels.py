@@ -15,10 +15,12 @@ class UnusedLabels:
     ownerless: list[str]
 
 
-def find_unused_labels(listing: Mapping[str, list[str]], cases: Sequence[Group]) -> UnusedLabels:
+def find_unused_labels(
+    listing: Mapping[str, list[str]], cases: Sequence[Group], further: tuple[str, ...]
+) -> UnusedLabels:
     """`listing` gives each path's folders and name. A file goes with the case of its id, or else of its folder."""
-    used = {path for case in cases for role, paths in case.files.items() for path in paths if role != layout.UNNAMED}
-    used |= {path for case in cases if not case.named for path in case.files.get(layout.UNNAMED, [])}
+    used = {path for case in cases for role, paths in case.files.items() for path in paths if role != names.UNNAMED}
+    used |= {path for case in cases if not case.named for path in case.files.get(names.UNNAMED, [])}
     by_id, by_folder = defaultdict(set), defaultdict(set)
     for index, case in enumerate(cases):
         for spelling in (names.folded(case.case), names.bare_id(case.case)):
@@ -31,7 +33,7 @@ def find_unused_labels(listing: Mapping[str, list[str]], cases: Sequence[Group])
         stem = None if path in used else names.image_stem(name) or names.unread_stem(name)
         if stem is None:
             continue
-        folders = tuple(folder for folder in above if not layout.sorts_files(folder))
+        folders = tuple(folder for folder in above if not layout.sorts_files(folder, further))
         depth = max(end for end in range(len(folders) + 1) if end == 0 or folders[:end] in case_folders)
         case_id = next((text for text in _starts([stem, *reversed(above)]) if text in by_id), "")
         # Words in the case's id, and in folders that also hold scans, say nothing about this file.

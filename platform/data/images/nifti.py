@@ -20,6 +20,7 @@ from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from omtseg import storage
+from omtseg.config.schemes import CUSTOM, SCHEMES
 from omtseg.config.task import Task
 from omtseg.errors import InputError
 
@@ -153,7 +154,8 @@ def encode(voxels: NDArray[Any], like: Nifti1Header, note: dict[str, Any] | None
         content = json.dumps({"omtseg": note, "digest": _digest(header, stored)})
         header.extensions.append(Nifti1Extension("comment", content.encode()))
         if "labels" in note and "row" in note:  # ITK drops extensions, and keeps this field
-            header["descrip"] = f"omtseg labels={note['labels']} trained_on={int(bool(note['row'].get('trained_on')))}"
+            scheme = note["labels"] if note["labels"] in SCHEMES else CUSTOM  # another name says nothing by itself
+            header["descrip"] = f"omtseg labels={scheme} trained_on={int(bool(note['row'].get('trained_on')))}"
     file = io.BytesIO()
     header.write_to(file)
     file.seek(header.get_data_offset())

@@ -13,9 +13,11 @@ import numpy as np
 
 from benchmarks.measuring import best_seconds
 from omtseg import storage
+from omtseg.config.schemes import GLIOMA
 from omtseg.data.masks import Mask, find_masks, read_mask
 from omtseg.data.phantoms import make_phantom
-from omtseg.infer.scoring import CaseScores, score_case
+from omtseg.infer.scoring import MaskPair
+from omtseg.metrics.cases import CaseScores
 from omtseg.metrics.rules import RULES, rule_for_case
 from omtseg.report import figure_path, write_report
 from omtseg.report.figures import case_figure
@@ -32,13 +34,13 @@ def real_pairs(folder: str) -> tuple[bool, CaseScores, Mask]:
 
     def read_and_score(case: str) -> tuple[CaseScores, Mask]:
         predicted, truth = (read_mask(files[case].path, files[case].scheme) for files in (predictions, references))
-        return score_case(case, predicted, truth, rule_for_case(case)), truth
+        return MaskPair.of(predicted, truth).scores(case, rule_for_case(case)), truth
 
     met = True
     for case in references:
         scores, truth = read_and_score(case)
         rows = [row for row in expected if row["case"] == case]
-        error = max(abs(scores.regions[row["region"]][key] - float(row[key])) for row in rows for key in list(row)[3:])
+        error = max(abs(scores.score(row["region"], key) - float(row[key])) for row in rows for key in list(row)[3:])
         seconds = best_seconds(partial(read_and_score, case))
         met &= seconds <= TARGET_SECONDS and error <= TOLERANCE
         print(f"{case:22} {seconds:.3f} s to read and score, largest difference {error:.1e}")
@@ -49,18 +51,20 @@ def noisy_predictions(truth: Mask) -> None:
     """Time the predictions of a bad model: the reference with specks all over the grid."""
     random = np.random.default_rng(0)
     for specks in (5_000, 500_000):
-        depth = truth.depth.copy()
-        depth.flat[random.integers(depth.size, size=specks)] = 3
-        work = partial(score_case, "noisy", dataclasses.replace(truth, depth=depth), truth, RULES["GLI"])
-        print(f"{specks:7,} false specks   {best_seconds(work, 1):.3f} s on {'×'.join(map(str, depth.shape))}")
+        labels = truth.labels.copy()
+        labels.flat[random.integers(labels.size, size=specks)] = 3
+        work = partial(MaskPair.of(dataclasses.replace(truth, labels=labels), truth).scores, "noisy", RULES["GLI"])
+        print(f"{specks:7,} false specks   {best_seconds(work, 1):.3f} s on {'×'.join(map(str, labels.shape))}")
 
 
 def pictures_and_report(scores: CaseScores, cases: int = 1000) -> None:
     """Time one phantom's figure, and the page for many copies of it."""
     phantom = make_phantom(0, shape=(144, 176, 144), spacing_mm=(1.0, 1.0, 1.0))
-    scan, depth = np.ascontiguousarray(phantom.image[0]), np.ascontiguousarray(phantom.depth)
+    scan, labels = np.ascontiguousarray(phantom.image[0]), np.ascontiguousarray(phantom.labels)
     middle = np.s_[8:136, 24:152, 8:136]
-    draw = partial(case_figure, scan, (1, 1, 1), depth, None, scan[middle].copy(), depth[middle].copy())
+    draw = partial(
+        case_figure, scan, (1, 1, 1), GLIOMA, labels, cube=scan[middle].copy(), cube_labels=labels[middle].copy()
+    )
     print(f"one figure             {best_seconds(draw, 9) * 1000:.1f} ms")
     figure = draw()
     with tempfile.TemporaryDirectory() as folder:

@@ -14,10 +14,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES, first_release_task, is_glioma
+from omtseg.config.task import Task
 from omtseg.data.images import nifti
 from omtseg.data.images.frame import Grid
+from omtseg.data.labels import volume_column
 from omtseg.metrics.boxes import bounding_box
 from omtseg.storage.outputs import RECORDS, short_hash
 
@@ -36,6 +40,29 @@ class MaskNote:
     def row(self) -> dict[str, Any]:
         row = self.note.get("row")
         return row if isinstance(row, dict) else {}
+
+    @property
+    def task(self) -> Task | None:
+        """The task that the mask was written in, or None if all that is left is the name of a user's task."""
+        if "task" in self.note:
+            try:
+                return Task.model_validate(self.note["task"])
+            except ValidationError:
+                return None
+        scheme = SCHEMES.get(str(self.note.get("labels")))
+        if scheme and is_glioma(scheme) and self.region_ml(scheme) is None:
+            # A model that knows no cavity or cyst gave them no volume.
+            three_tissues = first_release_task(scheme.name, ())
+            if self.region_ml(three_tissues):
+                return three_tissues
+        return scheme
+
+    def region_ml(self, task: Task) -> list[float] | None:
+        """The volume that the row gives for each of the task's regions, or None if it lacks one."""
+        try:
+            return [float(self.row[volume_column(region)]) for region in task.region_names]
+        except (KeyError, TypeError, ValueError):
+            return None
 
 
 @dataclass(frozen=True)

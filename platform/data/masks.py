@@ -1,19 +1,20 @@
 """Masks without their scans: predictions and references, as scoring needs them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.config.schemes import SCHEMES
+from omtseg.config.schemes import SCHEMES, is_glioma
+from omtseg.config.task import Task
 from omtseg.data import anatomy, images
 from omtseg.data.find.discovery import MaskFile, find_masks
 from omtseg.data.images import nifti
 from omtseg.data.images.frame import Grid
-from omtseg.data.labels import to_depth
+from omtseg.data.labels import Labels, in_task, looks_binary, to_classes
 from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box, bounding_box
@@ -25,12 +26,12 @@ _SAME_VOLUMES_ML = 0.005  # a note's volumes are rounded to 0.001 mL
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    depth: NDArray[np.uint8]  # the whole grid, in RAS order
+    labels: Labels  # class indices on the whole grid, in RAS order
     grid: Grid
-    scheme: str | None  # None only for an empty mask, which needs none
+    task: Task | None  # None only for an empty mask, which needs none
     note: dict[str, Any] | None  # of a mask that omtseg wrote, even if it has been edited
     edited: bool = False  # since omtseg wrote it
-    states_scheme: bool = False  # the file itself settles `scheme`
+    states_scheme: bool = False  # the file itself settles `task`
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
@@ -43,7 +44,7 @@ class Mask:
 
 def read_mask(
     path: str,
-    scheme: str | None = None,
+    scheme: Task | None = None,
     *,
     trust: bool = False,
     declared: bool = False,
@@ -56,12 +57,18 @@ def read_mask(
 
 
 def mask_of(
-    file: nifti.Nifti, noted: MaskNote | None, scheme: str | None = None, *, trust: bool = False, declared: bool = False
+    file: nifti.Nifti,
+    noted: MaskNote | None,
+    scheme: Task | None = None,
+    *,
+    trust: bool = False,
+    declared: bool = False,
 ) -> Mask:
     """The file's labels in `scheme`, unless it is one of our masks, whose note gives the scheme.
 
     Once the voxels have changed, a scheme that the user `declared` for this very file overrides the note. Labels that
-    seem permuted are refused, unless `trust` is set or the file settles its scheme.
+    seem permuted are refused, unless `trust` is set or the file settles its scheme. A mask of one class is binary
+    if no scheme is known, or if nobody declared the one that lacks its value.
     """
     if file.stored.shape[3] != 1:
         raise InputError(
@@ -69,14 +76,16 @@ def mask_of(
         )
     grid = Grid.of(file)
     box, values = label_values(file, grid)
-    scheme, settled = _choose_scheme(file, values, noted, scheme, declared)
-    depth = np.zeros(grid.shape, np.uint8)
-    depth[box] = tumour = to_depth(values, scheme, file.path)
-    if scheme and not settled and not trust:
-        anatomy.check_nesting(tumour, grid.spacing_mm, scheme, file.path)
+    task, settled = _choose_scheme(file, values, noted, scheme, declared=declared)
+    if not (task and (declared or settled or _fits(task, [np.rint(values.max())]))) and looks_binary(values):
+        task = SCHEMES["binary"]
+    labels = np.zeros(grid.shape, np.uint8)
+    labels[box] = tumour = to_classes(values, task, file.path)
+    if task and not settled and not trust:
+        anatomy.check_nesting(tumour, grid.spacing_mm, task, file.path)
     if noted is None:
-        return Mask(depth, grid, scheme, note=None, states_scheme=settled)
-    return Mask(depth, grid, scheme, noted.note, edited=not noted.intact, states_scheme=settled)
+        return Mask(labels, grid, task, note=None, states_scheme=settled)
+    return Mask(labels, grid, task, note=noted.note, edited=not noted.intact, states_scheme=settled)
 
 
 def read_note(path: str) -> tuple[dict[str, Any] | None, bool]:
@@ -94,69 +103,75 @@ def label_values(file: nifti.Nifti, grid: Grid) -> tuple[Box, NDArray[Any]]:
     return box, np.ascontiguousarray(values[box])
 
 
-def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: str | None) -> str | None:
+def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: Task | None) -> Task | None:
     """The scheme that the file itself states, or else `given`. A note outlives edits, so it is checked first."""
     return _choose_scheme(file, values, find_note(file), given, declared=False)[0]
 
 
 def _choose_scheme(
-    file: nifti.Nifti, values: NDArray[Any], noted: MaskNote | None, given: str | None, declared: bool
-) -> tuple[str | None, bool]:
+    file: nifti.Nifti, values: NDArray[Any], noted: MaskNote | None, given: Task | None, *, declared: bool
+) -> tuple[Task | None, bool]:
     """The scheme of `values`, and whether the file settles it."""
     if file.scheme:
         return file.scheme, True
-    written = str(noted.note.get("labels")) if noted else None
-    if noted is None or written not in SCHEMES:
+    written = noted.task if noted else None
+    if noted is None or written is None:
         return given, False
     if noted.intact:
         return written, True
 
-    labels, counts = np.unique(np.rint(values[values != 0]), return_counts=True)
+    present, counts = np.unique(np.rint(values[values != 0]), return_counts=True)
+    releases = [task for task in SCHEMES.values() if is_glioma(task) and is_glioma(written)]
     # In this order, so that a tie goes to the scheme that the mask was written in.
-    candidates = dict.fromkeys([written, given, *SCHEMES])
-    fitting = [name for name in candidates if name in SCHEMES and set(labels.tolist()) <= SCHEMES[name].keys()]
+    candidates = dict.fromkeys([written, given, *releases])
+    fitting = [task for task in candidates if task and _fits(task, present.tolist())]
     if declared and given in fitting:
         return given, False
-    written_ml = _tissue_ml(noted.row)
-    if written_ml is None or not fitting:
+    written_ml = _class_ml(noted, written)
+    if written_ml is None or not fitting or not releases:
         return (written if written in fitting else given or written), False
 
     # A correction changes each tissue's volume a little, and a relabelling exchanges them.
     spacing_mm = Grid.of(file).spacing_mm
-    label_ml = counts * math.prod(spacing_mm) / 1000
+    value_ml = counts * math.prod(spacing_mm) / 1000
     change_ml = {}
-    for name in fitting:
-        depths = np.array([SCHEMES[name][label] for label in labels.tolist()], int)
-        change_ml[name] = float(np.abs(np.bincount(depths, label_ml, minlength=4)[1:] - written_ml).sum())
+    for task in fitting:
+        class_ml = np.bincount(in_task(to_classes(present, task), task, written), value_ml, len(written_ml) + 1)
+        change_ml[task] = float(np.abs(class_ml[1:] - written_ml).sum())
     nearest = min(fitting, key=change_ml.__getitem__)
     rivals_ml = [change for change in change_ml.values() if change != change_ml[nearest]]
     clear = all(change_ml[nearest] < change / 2 for change in rivals_ml)
-    if change_ml[nearest] <= _SAME_VOLUMES_ML or nearest == written:
+    if change_ml[nearest] <= _SAME_VOLUMES_ML or nearest.name == written.name:
         return nearest, clear
     if written in fitting:
         undecided = change_ml[nearest] >= change_ml[written] / 2
         if undecided or (_nests(values, written, spacing_mm) and not _nests(values, nearest, spacing_mm)):
             return written, False
-    if given in fitting and change_ml[given] == change_ml[nearest]:
+    if given in change_ml and change_ml[given] == change_ml[nearest]:
         return given, False
     raise InputError(
-        f"{file.path} was written with {written} labels, but it has been changed, and now looks like {nearest}. "
-        "State its scheme with --labels."
+        f"{file.path} was written with {written.name} labels, but it has been changed, and now looks like "
+        f"{nearest.name}. State its scheme with --labels."
     )
 
 
-def _tissue_ml(row: Mapping[str, Any]) -> NDArray[np.float64] | None:
-    """Oedema, core that does not enhance, and enhancing tumour, from a row of cases.csv."""
-    try:
-        whole, core, enhancing = (float(row[column]) for column in ("wt_ml", "tc_ml", "et_ml"))
-    except (KeyError, TypeError, ValueError):
+def _fits(task: Task, values: Iterable[float]) -> bool:
+    return task.any_value or set(values) <= task.index_of_value.keys()
+
+
+def _class_ml(noted: MaskNote, task: Task) -> NDArray[np.float64] | None:
+    """The volume of each class when the mask was written, solved from those of the regions, which are their sums."""
+    if (region_ml := noted.region_ml(task)) is None:
         return None
-    return np.array([whole - core, core - enhancing, enhancing])
+    holds = [
+        [name in region.classes and name not in task.absent for name in task.class_names] for region in task.regions
+    ]
+    return np.asarray(np.linalg.lstsq(np.array(holds, float), np.array(region_ml))[0], np.float64)
 
 
-def _nests(values: NDArray[Any], scheme: str, spacing_mm: tuple[float, float, float]) -> bool:
+def _nests(values: NDArray[Any], task: Task, spacing_mm: tuple[float, float, float]) -> bool:
     try:
-        anatomy.check_nesting(to_depth(values, scheme), spacing_mm, scheme, "")
+        anatomy.check_nesting(to_classes(values, task), spacing_mm, task, "")
     except InputError:
         return False
     return True

@@ -1,12 +1,13 @@
 """cases.csv: a row for each case in a folder of masks, kept by every `predict` that writes there.
 
 Users may add columns. `.omtseg/sources.json` says where each row's case came from, which tells a case that has left
-its data set from one that belongs to another.
+its data set from one that belongs to another. `.omtseg/volumes.json` lists the columns that hold the regions' volumes,
+which tells them from a user's own.
 """
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +15,9 @@ from itertools import compress
 from typing import Any
 
 from omtseg import storage
+from omtseg.config.schemes import GLIOMA
 from omtseg.data.find.files import CaseFiles
+from omtseg.data.labels import volume_column
 from omtseg.data.mask_notes import peek_note
 from omtseg.errors import InputError
 from omtseg.storage.keys import key_of
@@ -23,10 +26,22 @@ from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table, write_c
 
 Row = dict[str, Any]
 
-COLUMNS = (
-    *("case", "status", "message", "review", "review_reason", "doubt", "wt_ml", "tc_ml", "et_ml", "agreement"),
-    *("et_removed_ml", "folds", "mass_error", "enlarged_ratio", "labels", "trained_on", "model", "seconds"),
+_BEFORE_VOLUMES = ("case", "status", "message", "review", "review_reason", "doubt")
+_ET_REMOVED = "et_removed_ml"
+_AFTER_VOLUMES = (
+    "agreement",
+    _ET_REMOVED,
+    "folds",
+    "mass_error",
+    "enlarged_ratio",
+    "labels",
+    "trained_on",
+    "model",
+    "seconds",
 )
+_GLIOMA_VOLUMES = tuple(map(volume_column, GLIOMA.region_names))
+# Those of a model of BraTS's three regions. Other regions take the place of their volumes.
+COLUMNS = (*_BEFORE_VOLUMES, *_GLIOMA_VOLUMES, *_AFTER_VOLUMES)
 REMOVED_TABLE = "removed_cases.csv"
 
 
@@ -72,6 +87,7 @@ class CaseTable:
         self.rows_at_start = {row["case"]: row for row in read_rows(out)}
         self._unsaved: dict[str, tuple[Row, Source]] = {}
         self._sources_path = storage.join(out, RECORDS, "sources.json")
+        self._volumes_path = storage.join(out, RECORDS, "volumes.json")
 
     def add(self, row: Row, source: Source) -> None:
         self._unsaved[row["case"]] = row, source
@@ -81,24 +97,33 @@ class CaseTable:
         path = storage.join(self.out, CASE_TABLE)
         with locked(path):
             saved, sources = read_rows(self.out), self._sources()
-            columns = list(dict.fromkeys([*COLUMNS, *(saved[0] if saved else ())]))
+            recorded = self._volume_columns()
+            added = (column for row, _ in self._unsaved.values() for column in row if column.endswith("_ml"))
+            earlier_volumes = recorded if saved else []
+            volumes = [column for column in dict.fromkeys([*earlier_volumes, *added]) if column != _ET_REMOVED]
+            volumes = volumes or list(_GLIOMA_VOLUMES)  # every case has failed so far
+            own = (*_BEFORE_VOLUMES, *volumes, *_AFTER_VOLUMES)
+            users = [column for column in (saved[0] if saved else ()) if column not in own]
             rows = {row["case"]: row for row in saved}
             removed = [row for row in saved if rows[row["case"]] is not row]  # a user's second row for one case
-            for case, (row, source) in self._unsaved.items():
-                self._merge(rows, sources, case, row, source)
+            for row, source in self._unsaved.values():
+                self._merge(rows, sources, row, source, own_columns=own)
             for case, has_mask in (departed or {}).items():
                 if case not in rows or rows[case] != self.rows_at_start.get(case):
                     continue
                 row, source = rows.pop(case), sources.pop(case, Source())
                 if source.displaced and has_mask:
                     rows[case], sources[case] = row | source.displaced[0], Source(**source.displaced[1])
-                elif has_mask or any(cell for column, cell in row.items() if column not in COLUMNS):
+                elif has_mask or any(cell for column, cell in row.items() if column in users):
                     removed.append(row)
             if removed:
                 outputs = OutputFolder(self.out)
                 earlier = decode_csv(outputs.read(REMOVED_TABLE) or b"", REMOVED_TABLE)
                 outputs.write_csv(REMOVED_TABLE, earlier + removed)
-            write_csv(path, [rows[case] for case in sorted(rows)], columns)
+            # The records go first: a column that they did not list would pass for a user's.
+            if volumes != recorded:
+                storage.write_bytes(self._volumes_path, json.dumps(volumes).encode())
+            write_csv(path, [rows[case] for case in sorted(rows)], [*_columns_in_use(rows.values(), volumes), *users])
             kept = {case: vars(source) for case, source in sources.items() if case in rows}
             storage.write_bytes(self._sources_path, json.dumps(kept).encode())
         self._unsaved.clear()
@@ -134,12 +159,15 @@ class CaseTable:
             gone = list(threads.map(has_departed, others))
         return {case: case in with_mask for case in compress(others, gone)}
 
-    def _merge(self, rows: dict[str, Row], sources: dict[str, Source], case: str, row: Row, source: Source) -> None:
+    def _merge(
+        self, rows: dict[str, Row], sources: dict[str, Source], row: Row, source: Source, *, own_columns: Sequence[str]
+    ) -> None:
+        case = row["case"]
         before, earlier = rows.get(case, {}), sources.get(case, Source())
         stood = bool(before) and before["status"] != "failed"
         if row["status"] == "failed":
             if earlier.scan != source.scan:
-                ours = {column: before.get(column) for column in COLUMNS}
+                ours = {column: before.get(column) for column in own_columns}
                 source = replace(source, displaced=(ours, asdict(earlier)) if stood else earlier.displaced)
             else:
                 source = replace(source, displaced=earlier.displaced)
@@ -148,7 +176,7 @@ class CaseTable:
             return  # the row already describes this mask, and may hold a user's changes
         elif before != self.rows_at_start.get(case, {}) and not self._is_current(case, source):
             return  # another command has since replaced the mask, and saved its row
-        rows[case] = before | {column: row.get(column) for column in COLUMNS}
+        rows[case] = before | {column: row.get(column) for column in own_columns}
         sources[case] = source
 
     def _is_current(self, case: str, source: Source) -> bool:
@@ -167,6 +195,17 @@ class CaseTable:
         except (ValueError, TypeError, AttributeError):
             return {}
 
+    def _volume_columns(self) -> list[str]:
+        """A table without the record has BraTS's regions."""
+        try:
+            content = storage.read_bytes(self._volumes_path)
+        except FileNotFoundError:
+            return list(_GLIOMA_VOLUMES)
+        try:
+            return list(map(str, json.loads(content)))
+        except (ValueError, TypeError):
+            return list(_GLIOMA_VOLUMES)
+
     def _with_mask(self, cases: Collection[str]) -> set[str]:
         # One listing is far quicker than a request for each case.
         exists = storage.list_files(self.out).__contains__ if storage.is_remote(self.out) else os.path.exists
@@ -183,3 +222,14 @@ class CaseTable:
             return False
         paths = [data + path.removeprefix(data).replace(f"/{like.name}", f"/{case}") for path in like.scan_paths]
         return note.get("source") == key_of(paths)
+
+
+def _columns_in_use(rows: Collection[Row], volumes: Sequence[str]) -> list[str]:
+    """The table's own columns, without those of regions that no row has."""
+
+    def is_filled(column: str) -> bool:
+        return any(row.get(column) not in (None, "") for row in rows)
+
+    filled = list(filter(is_filled, volumes)) or list(volumes)
+    has_et = volume_column("ET") in filled or any(row.get(_ET_REMOVED) not in (None, "", 0, "0", "0.0") for row in rows)
+    return [*_BEFORE_VOLUMES, *filled, *(column for column in _AFTER_VOLUMES if has_et or column != _ET_REMOVED)]

@@ -10,7 +10,7 @@ from omtseg.data import images
 from omtseg.data.content import content_key, etag_key
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.images import nifti
-from omtseg.data.labels import count_regions
+from omtseg.data.labels import by_region, count_classes, volume_column
 from omtseg.data.mask_notes import MaskNote, MaskRecord, find_note, keep_record, read_record
 from omtseg.data.masks import mask_of
 from omtseg.errors import InputError
@@ -106,7 +106,8 @@ class EarlierMask:
             message = f"The mask has been edited, so it was left alone. It has no volumes: {reason}"
             return row | {"message": message, "review": True, "review_reason": "the edited labels cannot be read"}
         voxel_ml = math.prod(mask.spacing_mm) / 1000
-        for column, voxels in zip(("wt_ml", "tc_ml", "et_ml"), count_regions(mask.depth), strict=True):
-            row[column] = round(voxels * voxel_ml, 3)
+        if task := mask.task:
+            for region, voxels in by_region(count_classes(mask.labels, task), task).items():
+                row[volume_column(region)] = round(voxels * voxel_ml, 3)
         message = "The mask has been edited, so it was left alone. The volumes are those of the edited mask."
-        return row | {"labels": mask.scheme, "message": message}
+        return row | {"labels": task.name if task else None, "message": message}

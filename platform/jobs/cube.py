@@ -12,15 +12,18 @@ from numpy.typing import NDArray
 
 from omtseg import storage
 from omtseg.config import layers
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import sequence_order
 from omtseg.config.settings import Settings
 from omtseg.data.case import add_labels, read_case
 from omtseg.data.find.options import ReadOptions
-from omtseg.data.labels import REGIONS, from_depth
+from omtseg.data.labels import in_region, to_values
 from omtseg.data.scan import Scan
+from omtseg.data.views import build_view
 from omtseg.data.views.omt import OmtView
 from omtseg.errors import InputError
-from omtseg.infer.inference import working_mm
-from omtseg.infer.segmenter import Segmenter, find_one_case
+from omtseg.infer.inputs import find_one_case
+from omtseg.infer.segmenter import Segmenter
 from omtseg.report.cube import cube_picture
 from omtseg.report.progress import say
 from omtseg.runs.configuration import Configuration
@@ -43,6 +46,11 @@ def cube(
 
     Without a model this is the phase I cube. With one, its Net0 finds the tumour for the phase II cube.
     A label, if there is one, is only carried along, to cube_labels.nii.gz and the round-trip figures.
+
+    Example:
+        The cube in which a model's Net0 magnifies the tumour::
+
+            cube("data/case-001", "cube", model="run/model")["mass_error"]
     """
     outputs = OutputFolder(storage.absolute(out))
     require_folder_name(outputs.folder)
@@ -52,11 +60,10 @@ def cube(
     settings = configuration.resolve(base)
     if segmenter:
         settings = layers.apply(settings, {"data": base.data.model_dump()})
-    modalities = settings.data.modalities
-    files = find_one_case(
-        case_folder, modalities, labels=reading.labels, channels=reading.channels, trust=reading.trust
-    )
-    case = read_case(files, modalities, working_mm=working_mm(settings))
+    modalities = segmenter.task.sequences if segmenter else settings.data.modalities
+    files = find_one_case(case_folder, modalities, reading)
+    modalities = modalities or sorted(files.scans, key=sequence_order)
+    case = read_case(files, modalities, working_mm=build_view(settings).working_mm)
     if files.label is not None:
         outputs.require([_CUBE_LABELS])
         try:
@@ -72,15 +79,25 @@ def cube(
     image = cube_map.to_cube(case.image)
     outputs.remove(_CUBE_LABELS)
     outputs.write("cube.nii.gz", _encode(np.moveaxis(image, 0, -1)))
-    cube_depth = None
-    if case.depth is not None:
-        cube_depth = cube_map.to_cube(case.depth)
-        outputs.write(_CUBE_LABELS, _encode(from_depth(cube_depth, case.scheme or "brats2023")))
-        depth = torch.from_numpy(case.depth)
-        if depth.any():
-            figures["enlarged_ratio"] = cube_map.enlarged_ratio(depth > 0)
-        figures |= {f"round_trip_{name}": cube_map.round_trip_dice(depth > r) for r, name in enumerate(REGIONS)}
-    picture = cube_picture(case.image[0], case.depth, case.spacing_mm, image[0], cube_depth, cube_map.cube_to_voxel)
+    cube_labels = None
+    if case.labels is not None:
+        task = case.task or GLIOMA  # an empty label may have none
+        cube_labels = cube_map.to_cube(case.labels)
+        outputs.write(_CUBE_LABELS, _encode(to_values(cube_labels, task)))
+        labels = torch.from_numpy(case.labels)
+        regions = {name: in_region(labels, task.indices(name)) for name in task.region_names}
+        if regions[task.magnified].any():
+            figures["enlarged_ratio"] = cube_map.enlarged_ratio(regions[task.magnified])
+        figures |= {f"round_trip_{name}": cube_map.round_trip_dice(region) for name, region in regions.items()}
+    picture = cube_picture(
+        case.image[0],
+        case.spacing_mm,
+        image[0],
+        cube_map.cube_to_voxel,
+        task=case.task,
+        labels=case.labels,
+        cube_labels=cube_labels,
+    )
     outputs.write("cube.png", picture)
     outputs.write_json("quality.json", figures)
     return figures

@@ -1,29 +1,30 @@
 """Score a folder of predictions against references, and report on it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from omtseg import storage
-from omtseg.cluster.fanout import LOST, explain, fan_out
-from omtseg.data.case import read_case
-from omtseg.data.find.discovery import CaseFiles, find_cases, find_predictions
-from omtseg.data.masks import Mask, MaskFile, find_masks, read_mask
-from omtseg.errors import InputError, OmtsegError
-from omtseg.infer import scoring
+from omtseg.cluster.fanout import fan_out
+from omtseg.config.task import Task
+from omtseg.data.find.discovery import MaskFile, find_cases, find_masks, find_predictions
+from omtseg.data.find.files import CaseFiles
+from omtseg.data.find.task_file import task_named
+from omtseg.errors import InputError
 from omtseg.infer.case_table import read_rows
-from omtseg.infer.scoring import CaseScores, Row
-from omtseg.metrics.rules import Rule, rule_for_case, rule_named
-from omtseg.report import figure_name, recording
-from omtseg.report.figures import case_figure
-from omtseg.storage.outputs import OutputFolder, require_folder_name, require_shared
+from omtseg.metrics.cases import FAILED, MISSING, TRAINED_ON, CaseScores
+from omtseg.metrics.rules import rule_for_case, rule_named
+from omtseg.metrics.summaries import compare_cases, difference_rows, summarise_cases, unseen_pairs
+from omtseg.report import Status, recording
+from omtseg.runs.evaluated import MaskFolder, check_permutation, jobs_to_repeat, on_shared_regions
+from omtseg.runs.evaluating import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case
+from omtseg.storage.outputs import OutputFolder, require_folder_name
+
+Row = dict[str, Any]
 
 SCORE_TABLES = ("scores.csv", "summary.csv")
 _COMPARISON_TABLES = ("comparison.csv", "differences.csv")
-_ABOUT_A_MASK = ("labels", "model", "trained_on", "wt_ml", "tc_ml", "et_ml")
-_BACKGROUND = ("flair",)
 
 
 @dataclass(frozen=True)
@@ -42,63 +43,64 @@ class Evaluation:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Prediction:
-    file: MaskFile
-    declared: bool  # the user gave the file's scheme
-    row: Row | None  # in the cases.csv beside it
-
-
-@dataclass(frozen=True)
-class _Task:
-    case: str
-    truth: MaskFile
-    truth_declared: bool
-    # One for each folder of predictions.
-    predictions: tuple[_Prediction | None, ...]
-    scans: CaseFiles | None
-    rule: Rule
-    out: str
-    trust: bool
-
-
 def evaluate(
     predictions: str,
     truth: str,
     out: str,
     *,
-    labels: str | None = None,
-    prediction_labels: str | None = None,
+    labels: str | Task | None = None,
+    prediction_labels: str | Task | None = None,
     rule: str | None = None,
     against: str | None = None,
     trust: bool = False,
 ) -> Evaluation:
     """Write scores.csv, summary.csv, figures and report.html to `out`, with a comparison if `against` is given.
 
-    `labels` is the scheme of the references, and `prediction_labels` that of predictions that do not state their own,
-    or that have been changed since they did; it defaults to `labels`.
-    `rule` overrides the lesion-wise rule that each case's id implies. `trust` skips the
-    check that refuses masks whose labels look permuted.
+    Masks of different tasks are scored on the regions that they all have.
+
+    Args:
+        predictions: A folder of `<case>.nii.gz` masks from any tool.
+        truth: A labelled data set, a manifest or a folder of masks.
+        out: The folder for the results.
+        labels: The references' scheme, as a name, a label file or a `Task`.
+        prediction_labels: That of predictions that do not state their own, or that have been changed since they did.
+            It defaults to `labels`.
+        rule: The lesion-wise rule, in place of the one that each case's id implies.
+        against: A second folder of predictions, to compare with.
+        trust: Skip the checks that refuse a mask whose labels do not look like its scheme's.
+
+    Example:
+        Compare a model with HD-GLIO, on the two regions that both have::
+
+            result = evaluate("ours", "data/test", "scores", against="hd-glio-masks", prediction_labels="hd-glio")
+            gains = {row["region"]: row["difference"] for row in result.comparison if row["metric"] == "dice"}
     """
     out = storage.absolute(out)
     require_folder_name(out)
     outputs = OutputFolder(out)
     outputs.require(SCORE_TABLES + (_COMPARISON_TABLES if against else ()))
     settings = {"predictions": predictions, "truth": truth, "against": against}
-    settings |= {"labels": labels, "prediction_labels": prediction_labels, "rule": rule}
+    for key, scheme in (("labels", labels), ("prediction_labels", prediction_labels)):
+        settings[key] = scheme.name if isinstance(scheme, Task) else scheme
+    settings["rule"] = rule
     with recording(out, "evaluate", {key: value for key, value in settings.items() if value is not None}) as status:
         chosen_rule = rule_named(rule) if rule else None
-        references = find_masks(truth, labels)
+        true_task = task_named(labels) if labels else None
+        predicted_task = task_named(prediction_labels) if prediction_labels else true_task
+        references = find_masks(truth, true_task)
         if not references:
             raise InputError(f"{truth} holds no reference masks. Give a labelled data set or a folder of masks.")
-        folders = [predictions] if against is None else [predictions, against]
-        found = [_find_predictions(folder, references, labels, prediction_labels) for folder in folders]
-        scans = _find_scans(truth)
-        tasks = [
-            _Task(
-                case,
-                file,
-                truth_declared=labels is not None,
+        truth_folder = MaskFolder(truth, "--labels", declared=labels is not None)
+        folders = [
+            MaskFolder(path, "--prediction-labels", declared=prediction_labels is not None)
+            for path in ([predictions] if against is None else [predictions, against])
+        ]
+        found = [_find_predictions(folder, references, predicted_task) for folder in folders]
+        scans = _find_scans(truth, references)
+        jobs = [
+            CaseJob(
+                case=case,
+                truth=MaskSource(file, declared=truth_folder.declared),
                 predictions=tuple(masks.get(case) for masks in found),
                 scans=scans.get(case),
                 rule=chosen_rule or rule_for_case(case),
@@ -107,154 +109,101 @@ def evaluate(
             )
             for case, file in references.items()
         ]
-        scored = fan_out(_score, tasks, "Scoring", seconds_each=0.5, lost=_lost)
-        results = sorted(scored, key=lambda scores: scores[0].case)
-        sets = [list(cases) for cases in zip(*results, strict=True)]
-        for folder, masks, cases in zip(folders, found, sets, strict=True):
-            prefix = f"{folder}: " if against else ""
-            status.failures += [
-                {"case": case.case, "message": prefix + case.message} for case in cases if case.status == scoring.FAILED
-            ]
-            if all(case.status in (scoring.FAILED, scoring.MISSING) for case in cases):
-                last = status.failures[-1]
-                raise InputError(f"No prediction in {folder} could be scored. {last['case']}: {last['message']}")
-            status.notes += _check_schemes(folder, cases, declared=prediction_labels is not None)
-            unmatched = sorted(masks.keys() - references.keys())
-            table = "summary" if cases is sets[0] else "comparison"
-            status.notes += [prefix + note for note in _notes(cases, unmatched, table)]
+        by_case = _score(jobs)
+        repeats, scheme_notes = jobs_to_repeat(list(by_case.values()), [truth_folder, *folders], trust=trust)
+        if repeats:
+            by_case |= _score(repeats)
+        results = [by_case[case] for case in sorted(by_case)]
+        status.notes += scheme_notes
+        unmatched = [sorted(masks.keys() - references.keys()) for masks in found]
+        _review(results, folders, unmatched, status)
 
-        ours = sets[0]
-        summary = scoring.summary_rows(ours)
-        comparison, differences = scoring.compare(*sets) if against else ([], [])
+        sets, region_notes = on_shared_regions(results, folders)
+        status.notes += region_notes
+        drawn_in = (result.predictions[0].compared_in for result in results if result.predictions[0].mask.task)
+        status.task = max(filter(None, drawn_in), key=lambda task: len(task.classes), default=results[0].truth.task)
+        ours, pairs = sets[0], unseen_pairs(*sets) if against else []
+        summary = [asdict(row) for row in summarise_cases(ours)]
+        comparison = [asdict(row) for row in compare_cases(pairs)]
         if against and not comparison:
             status.notes.append("There is no comparison: one of the two models was trained on each of the cases.")
         _write(outputs, "scores.csv", [row for case in ours for row in case.rows()])
         _write(outputs, "summary.csv", summary)
         _write(outputs, "comparison.csv", comparison)
-        _write(outputs, "differences.csv", differences)
+        _write(outputs, "differences.csv", difference_rows(pairs))
         return Evaluation(
-            summary,
-            comparison,
-            status.failures,
-            missing=_names(ours, scoring.MISSING),
-            trained_on=_names(ours, scoring.TRAINED_ON),
-            unmatched=sorted(found[0].keys() - references.keys()),
+            summary=summary,
+            comparison=comparison,
+            failures=status.failures,
+            missing=_names(ours, MISSING),
+            trained_on=_names(ours, TRAINED_ON),
+            unmatched=unmatched[0],
             notes=status.notes,
         )
 
 
 def _find_predictions(
-    folder: str, references: dict[str, MaskFile], labels: str | None, prediction_labels: str | None
-) -> dict[str, _Prediction]:
-    masks = find_predictions(folder, references, prediction_labels or labels)
+    folder: MaskFolder, references: dict[str, MaskFile], scheme: Task | None
+) -> dict[str, MaskSource]:
+    masks = find_predictions(folder.path, references, scheme)
     if not masks.keys() & references.keys():
         held = f"holds {_listed(sorted(masks))}" if masks else "holds no masks"
         raise InputError(
-            f"No prediction has the name of a reference: {folder} {held}, and the references are "
+            f"No prediction has the name of a reference: {folder.path} {held}, and the references are "
             f"{_listed(sorted(references))}. Name each prediction <case>.nii.gz."
         )
-    rows = _case_rows(storage.absolute(folder))
-    return {
-        case: _Prediction(file, declared=prediction_labels is not None, row=rows.get(case))
-        for case, file in masks.items()
-    }
+    rows = _case_rows(storage.absolute(folder.path))
+    return {case: MaskSource(file, declared=folder.declared, row=rows.get(case)) for case, file in masks.items()}
 
 
-def _find_scans(truth: str) -> dict[str, CaseFiles]:
-    """The FLAIR scans that lie beside the references, if any. They are only the pictures' background."""
-    try:
-        found = find_cases(truth, modalities=_BACKGROUND, trust=True)
-    except InputError:
-        return {}
-    return {files.name: files for files in found.cases}
+def _find_scans(truth: str, cases: Collection[str]) -> dict[str, CaseFiles]:
+    """The scans that lie beside the references, if any: all of the data's sequences, or else a FLAIR alone."""
+    scans: dict[str, CaseFiles] = {}
+    for modalities in (None, ("flair",)):
+        with suppress(InputError):
+            scans = {files.name: files for files in find_cases(truth, modalities=modalities, trust=True).cases} | scans
+        if scans.keys() >= set(cases):
+            break
+    return scans
 
 
 def _case_rows(folder: str) -> dict[str, Row]:
     """What the cases.csv of `predict` says of each mask in its folder, by the mask's case."""
     try:
-        rows = read_rows(folder)
+        return {row["case"]: row for row in read_rows(folder)}
     except storage.OutageError:
         raise
     except InputError:
         return {}
-    return {row["case"]: {column: row.get(column) for column in _ABOUT_A_MASK} for row in rows}
 
 
-def _score(task: _Task) -> list[CaseScores]:
-    """The case's scores for each set of predictions. The first set is also drawn."""
-    require_shared(task.out)
-    results: list[CaseScores] = []
-    reference = drawn = None
-    for prediction in task.predictions:
-        try:
-            reference = truth = reference or read_mask(
-                task.truth.path, task.truth.scheme, trust=task.trust, declared=task.truth_declared, case=task.case
-            )
-            predicted = None
-            if prediction:
-                predicted, truth = scoring.aligned(_read_prediction(prediction, task), truth)
-            results.append(scoring.score_case(task.case, predicted, truth, task.rule))
-            if len(results) == 1:
-                drawn = predicted, truth
-        except Exception as error:  # One bad case must not stop the others.
-            results.append(scoring.failed_case(task.case, task.rule, explain(error)))
-    outputs, figure = OutputFolder(task.out), figure_name(task.case)
-    try:
-        outputs.remove(figure)  # first, so that no failure leaves an earlier evaluation's picture
-        if drawn:
-            outputs.write(figure, _picture(*drawn, task.scans))
-    except Exception as error:  # The scores stand without their picture.
-        results[0] = replace(results[0], message=f"{results[0].message} No picture: {explain(error)}".lstrip())
-    return results
+def _score(jobs: list[CaseJob]) -> dict[str, CaseResult]:
+    results = fan_out(evaluate_case, jobs, "Scoring", seconds_each=0.5, lost=lost_case)
+    return {result.job.case: result for result in results}
 
 
-def _lost(task: _Task) -> list[CaseScores]:
-    OutputFolder(task.out).remove(figure_name(task.case))
-    return [scoring.failed_case(task.case, task.rule, LOST) for _ in task.predictions]
+def _review(
+    results: Sequence[CaseResult], folders: Sequence[MaskFolder], unmatched: Sequence[list[str]], status: Status
+) -> None:
+    """Add each folder's failures and notes to `status`, and refuse a folder whose scores would mean nothing."""
+    for place, folder in enumerate(folders):
+        scored = [result.predictions[place] for result in results]
+        cases = [prediction.scores for prediction in scored]
+        prefix = f"{folder.path}: " if len(folders) > 1 else ""
+        status.failures += [
+            {"case": case.case, "message": prefix + case.message} for case in cases if case.status == FAILED
+        ]
+        if all(case.status in (FAILED, MISSING) for case in cases):
+            last = status.failures[-1]
+            raise InputError(f"No prediction in {folder.path} could be scored. {last['case']}: {last['message']}")
+        status.notes += check_permutation(folder, scored)
+        table = "comparison" if place else "summary"
+        status.notes += [prefix + note for note in _notes(scored, unmatched[place], table)]
 
 
-def _read_prediction(prediction: _Prediction, task: _Task) -> Mask:
-    file = prediction.file
-    try:
-        return read_mask(
-            file.path, file.scheme, trust=task.trust, declared=prediction.declared, case=task.case, row=prediction.row
-        )
-    except storage.StorageError:
-        raise
-    except InputError as error:
-        raise InputError(str(error).replace("--labels", "--prediction-labels")) from None
-
-
-def _picture(predicted: Mask | None, truth: Mask, scans: CaseFiles | None) -> bytes:
-    depth = predicted.depth if predicted else np.zeros_like(truth.depth)
-    background, box = _background(scans, truth) if scans else (None, ())
-    return case_figure(background, truth.spacing_mm, depth[box], truth.depth[box])
-
-
-def _background(scans: CaseFiles, truth: Mask) -> tuple[NDArray[Any] | None, tuple[slice, ...]]:
-    """The brain's FLAIR and its box in the reference's grid, or nothing if the scan is unreadable or lies elsewhere."""
-    try:
-        case = read_case(scans, _BACKGROUND)
-    except (OmtsegError, OSError):
-        return None, ()
-    crop_to_grid = np.linalg.solve(truth.affine, case.frame.affine)
-    starts = np.rint(crop_to_grid[:3, 3]).astype(int)
-    box = tuple(slice(start, start + length) for start, length in zip(starts, case.brain.shape, strict=True))
-    fits = np.allclose(crop_to_grid[:3, :3], np.eye(3), atol=0.01) and truth.depth[box].shape == case.brain.shape
-    return (case.image[0], box) if fits else (None, ())
-
-
-def _check_schemes(folder: str, cases: list[CaseScores], declared: bool) -> list[str]:
-    """Refuse labels that look exchanged. Only warn when the user or the masks themselves gave their scheme."""
-    finding = f"The tissues in {folder} are those of the references under each other's labels, as if in another scheme."
-    if not declared and scoring.labels_look_permuted([case for case in cases if not case.states_scheme]):
-        raise InputError(f"{finding} State both schemes with --labels and --prediction-labels.")
-    return [f"{finding} Check --labels and --prediction-labels."] if scoring.labels_look_permuted(cases) else []
-
-
-def _notes(cases: list[CaseScores], unmatched: list[str], table: str) -> list[str]:
-    notes = []
-    trained_on = _names(cases, scoring.TRAINED_ON)
+def _notes(scored: list[ScoredPrediction], unmatched: list[str], table: str) -> list[str]:
+    cases, notes = [prediction.scores for prediction in scored], []
+    trained_on = _names(cases, TRAINED_ON)
     if len(trained_on) == len(cases):
         notes.append(
             f"The model was trained on every one of these cases, so there is no {table}: their scores say nothing "
@@ -265,11 +214,11 @@ def _notes(cases: list[CaseScores], unmatched: list[str], table: str) -> list[st
             f"The model was trained on {len(trained_on)} of {len(cases)} cases, which are left out of the {table}: "
             f"{_listed(trained_on)}."
         )
-    if missing := _names(cases, scoring.MISSING):
+    if missing := _names(cases, MISSING):
         notes.append(f"No prediction for {len(missing)} of {len(cases)} cases, counted as empty: {_listed(missing)}.")
-    if failed := _names(cases, scoring.FAILED):
+    if failed := _names(cases, FAILED):
         notes.append(f"{len(failed)} of {len(cases)} cases could not be scored, and count with the worst scores.")
-    if edited := [case.case for case in cases if case.edited]:
+    if edited := [prediction.scores.case for prediction in scored if prediction.mask.edited]:
         notes.append(
             f"{len(edited)} of {len(cases)} predictions have been changed since omtseg wrote them, and are scored as "
             f"they now are: {_listed(edited)}."

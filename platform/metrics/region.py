@@ -31,15 +31,22 @@ class RegionScores:
 
 
 def score_region(
-    predicted: NDArray[np.bool_], truth: NDArray[np.bool_], spacing_mm: Sequence[float], rule: Rule = RULES["GLI"]
+    predicted: NDArray[np.bool_],
+    truth: NDArray[np.bool_],
+    spacing_mm: Sequence[float],
+    rule: Rule = RULES["GLI"],
+    *,
+    grid_voxels: int | None = None,
 ) -> RegionScores:
-    """Score two boolean masks (I, J, K) on their whole grid, whose size only specificity depends on.
+    """Score two boolean masks (I, J, K) on their whole grid, or on a part of one of `grid_voxels` voxels.
+
+    Only specificity depends on the grid's size.
 
     A lesion-wise score is (Σ over scored lesions + worst value × false components) / (lesions + false components).
     """
     if predicted.shape != truth.shape:
         raise ValueError(f"Masks of shapes {predicted.shape} and {truth.shape} cannot be compared.")
-    grid_voxels = truth.size
+    grid_voxels = grid_voxels or truth.size
     box = bounding_box(predicted | truth, margin=rule.dilation) or EMPTY_BOX
     predicted, truth = np.ascontiguousarray(predicted[box], bool), np.ascontiguousarray(truth[box], bool)
     whole = Overlap.of(predicted, truth)

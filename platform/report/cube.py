@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy import interpolate, ndimage
 
-from omtseg.report.figures import TISSUE_COLOURS, font, grey_window, overlay, to_grey
+from omtseg.config.task import Task
+from omtseg.report.colours import Legend, class_colours
+from omtseg.report.figures import font, grey_window, overlay, to_grey
 
 _PANEL_PX = 560
 _MARGIN_PX = 44
@@ -25,29 +27,33 @@ _GRID_ON_SCAN, _GRID_ON_TUMOUR = (140, 205, 255), (16, 70, 160)
 
 def cube_picture(
     background: NDArray[Any],
-    depth: NDArray[np.uint8] | None,
     spacing_mm: Sequence[float],
     cube: NDArray[Any],
-    cube_depth: NDArray[np.uint8] | None,
     cube_to_voxel: NDArray[Any],
+    *,
+    task: Task | None = None,
+    labels: NDArray[np.uint8] | None = None,
+    cube_labels: NDArray[np.uint8] | None = None,
 ) -> bytes:
     """A PNG of one axial plane of the cube, and of the same tissue where it lies in the brain, under one grid.
 
-    `background` and `depth` are (I, J, K) in RAS order, zero outside the brain; `cube` and `cube_depth` are
+    `background` and `labels` are (I, J, K) in RAS order, zero outside the brain; `cube` and `cube_labels` are
     (n, n, n); `cube_to_voxel` is (3, n, n, n). The plane is the one with the most tumour. In the brain it is a curved
-    sheet, and the left panel is that sheet seen from below, so that both panels show the same tissue.
+    sheet, and the left panel is that sheet seen from below, so that both panels show the same tissue. The labels are
+    class indices of `task`.
     """
+    colours = class_colours(task) if task else {}
     size = cube.shape[2]
     level = size // 2
-    if cube_depth is not None and cube_depth.any():
-        level = int(np.count_nonzero(cube_depth, axis=(0, 1)).argmax())
+    if cube_labels is not None and cube_labels.any():
+        level = int(np.count_nonzero(cube_labels, axis=(0, 1)).argmax())
     sheet = np.asarray(cube_to_voxel[:, :, :, level], float)
     flat = np.indices(sheet.shape[1:], float)
 
-    brain_panel, brain_px = _brain_panel(background, depth, np.asarray(spacing_mm, float), sheet)
+    brain_panel, brain_px = _brain_panel(background, labels, np.asarray(spacing_mm, float), sheet, colours=colours)
     cube_px = (1 - flat / (size - 1)) * (_PANEL_PX - 1)
     rows, columns = (1 - np.indices((_PANEL_PX, _PANEL_PX)) / (_PANEL_PX - 1)) * (size - 1)
-    cube_panel = _sampled(cube, cube_depth, np.stack([columns, rows, np.full_like(rows, level)]))
+    cube_panel = _sampled(cube, cube_labels, np.stack([columns, rows, np.full_like(rows, level)]), colours)
 
     picture = Image.new("RGB", _SIZE_PX)
     right_px = _MARGIN_PX + _PANEL_PX + _GAP_PX
@@ -58,9 +64,12 @@ def cube_picture(
     brain_voxels = int(np.count_nonzero(background))
     brain_line = f"{brain_voxels * np.prod(spacing_mm) / 1000:,.0f} mL in {brain_voxels:,} voxels"
     cube_line = f"{size} x {size} x {size} points"
-    has_tumour = depth is not None and cube_depth is not None and bool(depth.any())
-    if depth is not None and cube_depth is not None and has_tumour:
-        before, after = np.count_nonzero(depth) / max(brain_voxels, 1), np.count_nonzero(cube_depth) / cube_depth.size
+    has_tumour = labels is not None and cube_labels is not None and bool(labels.any())
+    if labels is not None and cube_labels is not None and has_tumour:
+        before, after = (
+            np.count_nonzero(labels) / max(brain_voxels, 1),
+            np.count_nonzero(cube_labels) / cube_labels.size,
+        )
         brain_line += f"; the tumour is {before:.1%} of it"
         cube_line = (
             f"{size} x {size} x {size} points; the tumour is {after:.1%} of them, {after / before:.1f} times its share"
@@ -69,7 +78,7 @@ def cube_picture(
         draw.text((left_px, 22), title, _INK, font(27))
         draw.text((left_px, 58), line, _FAINT_INK, font(17))
     _draw_arrow(draw, right_px - _GAP_PX // 2, _TOP_PX + _PANEL_PX // 2)
-    _draw_caption(draw, has_tumour)
+    _draw_caption(draw, colours if has_tumour else {})
 
     encoded = io.BytesIO()
     picture.save(encoded, "PNG")
@@ -77,7 +86,12 @@ def cube_picture(
 
 
 def _brain_panel(
-    background: NDArray[Any], depth: NDArray[np.uint8] | None, spacing_mm: NDArray[Any], sheet: NDArray[Any]
+    background: NDArray[Any],
+    labels: NDArray[np.uint8] | None,
+    spacing_mm: NDArray[Any],
+    sheet: NDArray[Any],
+    *,
+    colours: Legend,
 ) -> tuple[Image.Image, NDArray[Any]]:
     """The brain on `sheet` (3, n, n), and the (column, row) pixel of each of the sheet's points."""
     low, high = sheet[:2].min(axis=(1, 2)), sheet[:2].max(axis=(1, 2))
@@ -87,21 +101,23 @@ def _brain_panel(
     i, j = centre - (np.indices((_PANEL_PX, _PANEL_PX))[::-1] - middle_px) * voxels_per_px
     # Beyond the sheet the height is far below the volume, where samples are black.
     k = interpolate.griddata(sheet[:2].reshape(2, -1).T, sheet[2].ravel(), (i, j), fill_value=-10.0)
-    return _sampled(background, depth, np.stack([i, j, k])), middle_px - (sheet[:2] - centre) / voxels_per_px
+    return _sampled(background, labels, np.stack([i, j, k]), colours), middle_px - (sheet[:2] - centre) / voxels_per_px
 
 
-def _sampled(volume: NDArray[Any], depth: NDArray[np.uint8] | None, points: NDArray[Any]) -> Image.Image:
-    """The volume at `points` (3, rows, columns), with smooth outlines of the nested regions."""
+def _sampled(
+    volume: NDArray[Any], labels: NDArray[np.uint8] | None, points: NDArray[Any], colours: Legend
+) -> Image.Image:
+    """The volume at `points` (3, rows, columns), with smooth outlines of the classes."""
 
     def sample(values: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(ndimage.map_coordinates(values, points, np.float32, order=1, mode="grid-constant"))
 
     codes = np.zeros(points.shape[1:], np.uint8)
-    if depth is not None:
-        for region in range(len(TISSUE_COLOURS)):
-            codes += sample((depth > region).view(np.uint8)) > 0.5
+    if labels is not None and colours:
+        shares = np.stack([sample((labels == index).view(np.uint8)) for index in range(1, len(colours) + 1)])
+        codes[...] = np.where(shares.sum(axis=0) > 0.5, shares.argmax(axis=0) + 1, 0)
     grey = to_grey(sample(np.asarray(volume, np.float32)), grey_window(volume))
-    return overlay(grey, codes, TISSUE_COLOURS, 0.42)
+    return overlay(grey, codes, colours, 0.42)
 
 
 def _with_grid(panel: Image.Image, points_px: NDArray[Any]) -> Image.Image:
@@ -129,14 +145,14 @@ def _draw_arrow(draw: ImageDraw.ImageDraw, x: int, y: int) -> None:
     draw.text((x, y + 30), "transport", _FAINT_INK, font(16), anchor="ms")
 
 
-def _draw_caption(draw: ImageDraw.ImageDraw, with_legend: bool) -> None:
+def _draw_caption(draw: ImageDraw.ImageDraw, legend: Legend) -> None:
     top = _TOP_PX + _PANEL_PX + 22
     caption = (
         "One plane of the cube, and the curved sheet of brain that it holds. Small cells in the brain are magnified."
     )
     draw.text((_MARGIN_PX, top), caption, _INK, font(18))
     left = float(_MARGIN_PX)
-    for name, colour in TISSUE_COLOURS.items() if with_legend else ():
+    for name, colour in legend.items():
         draw.rounded_rectangle((left, top + 38, left + 16, top + 54), 3, colour)
         draw.text((left + 24, top + 36), name, _FAINT_INK, font(17))
         left += draw.textlength(name, font(17)) + 52

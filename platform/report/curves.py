@@ -1,9 +1,9 @@
 """Learning curves, laid out for the page's inline SVG."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from omtseg.data.labels import REGIONS
 from omtseg.report.saved import Row, grouped, number
 
 Points = list[tuple[float, float]]
@@ -26,7 +26,7 @@ class Chart:
     omitted: int
 
 
-def learning_curves(history: list[Row], ranked_trials: list[str]) -> list[Chart]:
+def learning_curves(history: list[Row], ranked_trials: list[str], regions: Sequence[str]) -> list[Chart]:
     """Loss and validation Dice by epoch for each network: a line a fold or trial, or a line a region if it ran once."""
     rank = {trial: place for place, trial in enumerate(ranked_trials)}
     charts = []
@@ -41,8 +41,10 @@ def learning_curves(history: list[Row], ranked_trials: list[str]) -> list[Chart]
         losses = {name: _points(epochs, "loss") for name, epochs in runs.items()}
         dices = {name: _points(epochs, "dice") for name, epochs in runs.items()}
         if len(runs) == 1:
-            regions = {region: points for region in REGIONS if (points := _points(rows, f"dice_{region}"))}
-            dices = regions if len(regions) == 1 else {"mean": _points(rows, "dice"), **regions}
+            dices = {region: points for region in regions if (points := _points(rows, f"dice_{region}"))}
+            if len(dices) != 1:
+                mean = "mean of the regions" if "mean" in dices else "mean"
+                dices = {mean: _points(rows, "dice"), **dices}
         for measure, series in (("training loss", losses), ("validation Dice", dices)):
             if drawn := {name: points for name, points in series.items() if points}:
                 charts.append(_chart(f"{_NETWORKS.get(network, network or 'Network')}: {measure}", drawn))

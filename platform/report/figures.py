@@ -13,29 +13,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from omtseg import storage
-
-Colour = tuple[int, int, int]
+from omtseg.config.task import Task
+from omtseg.report.colours import Legend, class_colours, error_colours
 
 PANEL_PX = 224
 # The field of view of a picture with no scan behind it is at least this wide.
 MIN_FIELD_MM = 96.0
 
-TISSUE_COLOURS: dict[str, Colour] = {
-    "oedema": (46, 196, 182),
-    "core that does not enhance": (214, 72, 160),
-    "enhancing tumour": (255, 209, 70),
-}
-ERROR_COLOURS: dict[str, Colour] = {
-    "correct oedema": (52, 110, 84),
-    "correct core": (104, 158, 126),
-    "correct enhancing tumour": (196, 226, 204),
-    "false tumour": (240, 60, 30),
-    "false core or enhancement": (255, 176, 32),
-    "missed tumour": (36, 104, 255),
-    "missed core or enhancement": (190, 130, 255),
-}
-# The row of ERROR_COLOURS, counted from 1, for [predicted depth, true depth].
-_ERROR_CODES = np.array([[0, 6, 6, 6], [4, 1, 7, 7], [4, 5, 2, 7], [4, 5, 5, 3]], np.uint8)
+_CLASS_OPACITY, _ERROR_OPACITY = 0.35, 0.7
 # The axis that each plane cuts, its name, and the directions at its left and right edges.
 _PLANES = ((0, "sagittal", "A", "P"), (1, "coronal", "R", "L"), (2, "axial", "R", "L"))
 
@@ -52,19 +37,21 @@ def figure_name(case: str) -> str:
 def case_figure(
     background: NDArray[Any] | None,
     spacing_mm: Sequence[float],
-    predicted_depth: NDArray[np.uint8],
-    truth_depth: NDArray[np.uint8] | None = None,
+    task: Task,
+    predicted: NDArray[np.uint8],
+    *,
+    truth: NDArray[np.uint8] | None = None,
     cube: NDArray[Any] | None = None,
-    cube_depth: NDArray[np.uint8] | None = None,
+    cube_labels: NDArray[np.uint8] | None = None,
 ) -> bytes:
     """A JPEG of the sagittal, coronal and axial planes that hold the most tumour.
 
-    `background` and the depths are (I, J, K). With `truth_depth` the colours are ERROR_COLOURS and a wrong voxel
-    counts twice in the choice of planes; without it they are TISSUE_COLOURS. `cube` (n, n, n) adds a fourth panel,
-    its own axial plane with the most tumour.
+    `background`, `predicted` and `truth` are (I, J, K), and the last two hold class indices of `task`. With `truth`
+    the colours are `error_colours` and a wrong voxel counts twice in the choice of planes; without it they are the
+    classes' own. `cube` (n, n, n) adds a fourth panel, its own axial plane with the most tumour.
     """
-    shape = predicted_depth.shape
-    voxels = _shown_voxels(predicted_depth, truth_depth)
+    shape = predicted.shape
+    voxels = _shown_voxels(predicted, truth)
     through = _fullest_planes(voxels, shape)
     spacing = np.asarray(spacing_mm, float)
     low, high = np.zeros(3), np.array(shape, float)
@@ -76,19 +63,21 @@ def case_figure(
     # Descending, so that the right, the front and the top of the head come first.
     samples = [(low[axis] + high[axis] - 1) / 2 - pixels_mm / spacing[axis] for axis in range(3)]
 
+    errors = error_colours(task)
+    colours, opacity = (class_colours(task), _CLASS_OPACITY) if truth is None else (errors.legend, _ERROR_OPACITY)
+    if background is None:
+        opacity = 1.0
+
     panels = []
     for axis, name, left, right in _PLANES:
         plane = (slice(None),) * axis + (through[axis],)
         across, down = (samples[other] for other in range(3) if other != axis)
-        codes = predicted_depth[plane]
-        if truth_depth is not None:
-            codes = _ERROR_CODES[codes, truth_depth[plane]]
+        codes = predicted[plane] if truth is None else errors.codes[predicted[plane], truth[plane]]
         grey = np.zeros(codes.shape, np.uint8) if background is None else to_grey(background[plane], window)
-        colours = TISSUE_COLOURS if truth_depth is None else ERROR_COLOURS
-        opacity = 1.0 if background is None else 0.35 if truth_depth is None else 0.7
-        panels.append(_captioned(_panel(grey, codes, across, down, colours, opacity), name, left, right))
+        panel = _panel(grey, codes, across=across, down=down, colours=colours, opacity=opacity)
+        panels.append(_captioned(panel, name, left, right))
     if cube is not None:
-        panels.append(_cube_panel(cube, cube_depth))
+        panels.append(_cube_panel(cube, cube_labels, class_colours(task)))
 
     sheet = Image.new("RGB", (PANEL_PX * len(panels), PANEL_PX))
     for index, panel in enumerate(panels):
@@ -115,9 +104,7 @@ def to_grey(plane: NDArray[Any], window: tuple[float, float]) -> NDArray[np.uint
     return np.where(plane == 0, 0, scaled.clip(0, 255)).astype(np.uint8)
 
 
-def overlay(
-    grey: NDArray[np.uint8], codes: NDArray[np.uint8], colours: dict[str, Colour], opacity: float
-) -> Image.Image:
+def overlay(grey: NDArray[np.uint8], codes: NDArray[np.uint8], colours: Legend, opacity: float) -> Image.Image:
     """Tint the pixels of code c with the c-th colour, and outline each patch. Both arrays are (rows, columns)."""
     palette = Image.fromarray(codes)
     palette.putpalette([0, 0, 0, *(channel for colour in colours.values() for channel in colour)])
@@ -155,9 +142,10 @@ def _fullest_planes(voxels: tuple[NDArray[np.intp], ...], shape: tuple[int, ...]
 def _panel(
     grey: NDArray[np.uint8],
     codes: NDArray[np.uint8],
+    *,
     across: NDArray[Any],
     down: NDArray[Any],
-    colours: dict[str, Colour],
+    colours: Legend,
     opacity: float,
 ) -> Image.Image:
     """Resample a plane (columns, rows) at evenly spaced voxel coordinates, and colour it."""
@@ -173,14 +161,15 @@ def _panel(
     )
 
 
-def _cube_panel(cube: NDArray[Any], depth: NDArray[np.uint8] | None) -> Image.Image:
-    if depth is None:
-        depth = np.zeros(cube.shape, np.uint8)
-    level = _fullest_planes(_shown_voxels(depth, None), depth.shape)[2]
+def _cube_panel(cube: NDArray[Any], labels: NDArray[np.uint8] | None, colours: Legend) -> Image.Image:
+    if labels is None:
+        labels = np.zeros(cube.shape, np.uint8)
+    level = _fullest_planes(_shown_voxels(labels, None), labels.shape)[2]
     # A border leaves room for the captions.
     across, down = ((length - 1) / 2 - np.linspace(-0.6, 0.6, PANEL_PX) * length for length in cube.shape[:2])
     grey = to_grey(cube[:, :, level], grey_window(cube))
-    return _captioned(_panel(grey, depth[:, :, level], across, down, TISSUE_COLOURS, 0.35), "cube, axial", "R", "L")
+    panel = _panel(grey, labels[:, :, level], across=across, down=down, colours=colours, opacity=_CLASS_OPACITY)
+    return _captioned(panel, "cube, axial", "R", "L")
 
 
 def _captioned(panel: Image.Image, name: str, left: str, right: str) -> Image.Image:

@@ -13,7 +13,8 @@ import jinja2
 
 from omtseg import storage
 from omtseg.report import curves, sections
-from omtseg.report.figures import ERROR_COLOURS, TISSUE_COLOURS, figure_name
+from omtseg.report.colours import class_colours, error_colours
+from omtseg.report.figures import figure_name
 from omtseg.report.saved import Saved, read_saved
 from omtseg.storage.outputs import OutputFolder
 
@@ -48,14 +49,16 @@ def write_report(folder: str) -> str:
         summary_tables=sections.summary_tables(saved),
         case_tables=sections.case_tables(saved),
         charts=curves.learning_curves(
-            saved.tables["history"], [row.get("trial", "") for row in sections.ranked_trials(saved)]
+            saved.tables["history"],
+            [row.get("trial", "") for row in sections.ranked_trials(saved)],
+            saved.task.region_names,
         ),
         plot=curves,
         figures=[(case, ranked[case], _base64(image)) for case, image in shown.items()],
         figure_numbers={case: index for index, case in enumerate(shown)},
         figure_count=len(pictured) - len(wanted) + len(shown),
         has_truth=has_truth,
-        legend=ERROR_COLOURS if has_truth else TISSUE_COLOURS,
+        legend=error_colours(saved.task).legend if has_truth else class_colours(saved.task),
         best_yaml=saved.best_yaml,
         settings=list(_flattened(saved.status.get("settings") or {})),
         script=script,

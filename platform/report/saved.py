@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from omtseg import storage
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.task import Task
 from omtseg.errors import InputError
 from omtseg.storage.outputs import OutputFolder
 from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table
@@ -18,9 +20,13 @@ _TABLES = ("summary", "comparison", "differences", "scores", "cases", "validatio
 
 @dataclass(frozen=True)
 class Saved:
-    """`tables` holds the rows of each known CSV file by its stem. `unreadable` says what had to be left out."""
+    """`tables` holds the rows of each known CSV file by its stem. `unreadable` says what had to be left out.
+
+    `task` is the one that the job recorded, and otherwise BraTS's three tissues.
+    """
 
     status: dict[str, Any]
+    task: Task
     tables: dict[str, list[Row]]
     best_yaml: str
     unreadable: list[str]
@@ -30,6 +36,7 @@ def read_saved(folder: str) -> Saved:
     """Only what omtseg wrote counts as a result. A damaged or edited file costs the report only its own section."""
     status: dict[str, Any] = {}
     tables: dict[str, list[Row]] = {stem: [] for stem in _TABLES}
+    task = GLIOMA
     best_yaml, unreadable, found = "", [], False
     for name in ("status.json", "best.yaml", *(f"{stem}.csv" for stem in _TABLES)):
         if not storage.exists(storage.join(folder, name)):
@@ -41,6 +48,7 @@ def read_saved(folder: str) -> Saved:
                 unreadable.append(f"{name} is left out: omtseg did not write it, or it has been changed since.")
             elif name == "status.json":
                 status = dict(json.loads(content))
+                task = Task.model_validate(status.get("task") or GLIOMA)
             elif name == "best.yaml":
                 best_yaml = content.decode()
             else:
@@ -55,7 +63,7 @@ def read_saved(folder: str) -> Saved:
             f"{storage.join(folder, 'status.json')} has format {status['format']}, and this version reads format "
             f"{STATUS_FORMAT}. Upgrade omtseg."
         )
-    return Saved(status, tables, best_yaml, unreadable)
+    return Saved(status=status, task=task, tables=tables, best_yaml=best_yaml, unreadable=unreadable)
 
 
 def _read_result(folder: str, name: str) -> bytes | None:

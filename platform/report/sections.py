@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from omtseg.data.labels import REGIONS
+from omtseg.config.task import WHOLE_TUMOUR
+from omtseg.data.labels import volume_column
 from omtseg.metrics.statistics import paired_difference, summarise
 from omtseg.report.saved import Row, Saved, grouped, number, numbers
 
 # Cells of these columns are names, even where they look like numbers.
-_TEXT_COLUMNS = ("case", "trial", "model")
+_TEXT_COLUMNS = ("case", "trial", "model", "region", "labels")
 # These go last, where they do not push the figures out of sight.
 _SENTENCES = ("review_reason", "message")
 
@@ -49,9 +50,11 @@ def tiles(saved: Saved) -> list[Tile]:
         found.append(Tile("To review", str(sum(row.get("review") == "True" for row in cases))))
         if corrected := sum(row.get("status") == "corrected" for row in cases):
             found.append(Tile("Corrected by hand", str(corrected)))
-        if volumes := numbers([row for row in cases if row.get("status") != "failed"], "wt_ml"):
-            found.append(Tile("Median whole tumour", f"{summarise(volumes).median:.1f} mL"))
-    for row in _validation_summary(tables["validation"]):
+        region = saved.task.magnified
+        if volumes := numbers([row for row in cases if row.get("status") != "failed"], volume_column(region)):
+            name = "whole tumour" if region == WHOLE_TUMOUR else region
+            found.append(Tile(f"Median {name}", f"{summarise(volumes).median:.1f} mL"))
+    for row in _validation_summary(saved):
         found.append(
             Tile(f"{row['region']} Dice, {row['split']}", f"{float(row['mean']):.3f}", _interval(row, "95% interval "))
         )
@@ -88,7 +91,7 @@ def summary_tables(saved: Saved) -> list[Table]:
             "Dice by split",
             "Low and high bound the 95% bootstrap interval of the mean. Validation cases chose the checkpoints, so "
             "their scores run high. Test cases chose nothing.",
-            _validation_summary(tables["validation"]),
+            _validation_summary(saved),
         ),
         _table("trials", "Trials", "The best trial is first.", ranked_trials(saved), exact_after="epochs"),
     )
@@ -119,17 +122,18 @@ def ranked_trials(saved: Saved) -> list[Row]:
 def ranked_cases(saved: Saved) -> dict[str, str]:
     """Each case and a line about it: by rising mean Dice where there are references, and else by falling doubt."""
     ranked: dict[str, tuple[tuple[float, ...], str]] = {}
+    regions = saved.task.region_names
     if scores := saved.tables["scores"]:
         for case, rows in grouped(scores, "case").items():
             dices = {row.get("region", ""): number(row.get("dice")) for row in rows}
             ranked[case] = _by_dice(dices, rows[0].get("status", "").replace("ok", ""))
     elif validation := saved.tables["validation"]:
         for case, rows in grouped(validation, "case").items():
-            dices = {region: fmean(found) for region in REGIONS if (found := numbers(rows, f"dice_{region}"))}
+            dices = {region: fmean(found) for region in regions if (found := numbers(rows, f"dice_{region}"))}
             ranked[case] = _by_dice(dict(dices), rows[0].get("split", ""))
     else:
         for row in saved.tables["cases"]:
-            volumes = [f"{region} {ml:.1f} mL" for region in REGIONS for ml in numbers([row], f"{region.lower()}_ml")]
+            volumes = [f"{region} {ml:.1f} mL" for region in regions for ml in numbers([row], volume_column(region))]
             review = row.get("review") == "True"
             reason = [f"review: {row.get('review_reason')}"] if review and row.get("review_reason") else []
             order = (-(row.get("status") == "failed"), -review, -(number(row.get("doubt")) or 0))
@@ -156,10 +160,10 @@ def _by_metric(summary: list[Row]) -> list[Row]:
     return list(rows.values())
 
 
-def _validation_summary(validation: list[Row]) -> list[Row]:
+def _validation_summary(saved: Saved) -> list[Row]:
     summary = []
-    for split, rows in grouped(validation, "split").items():
-        for region in REGIONS:
+    for split, rows in grouped(saved.tables["validation"], "split").items():
+        for region in saved.task.region_names:
             column = f"dice_{region}"
             if not (dices := numbers(rows, column)):
                 continue

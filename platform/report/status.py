@@ -13,6 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from omtseg import storage
+from omtseg.config.task import Task
 from omtseg.errors import OmtsegError
 from omtseg.report.page import write_report
 from omtseg.report.saved import STATUS_FORMAT
@@ -25,7 +26,7 @@ _PACKAGES = ("omtseg", "torch", "ray", "monai", "numpy", "scipy", "numba", "niba
 class Status:
     """A job appends to `notes` and to `failures`, whose items are {"case": ..., "message": ...}.
 
-    `outcome` is running, finished, failed or interrupted.
+    `outcome` is running, finished, failed or interrupted. The report takes its regions and colours from `task`.
     """
 
     command: str
@@ -37,6 +38,7 @@ class Status:
     error: str = ""
     notes: list[str] = field(default_factory=list)
     failures: list[dict[str, str]] = field(default_factory=list)
+    task: Task | None = None
 
 
 @contextlib.contextmanager
@@ -73,7 +75,8 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
 
 
 def _save(folder: str, status: Status) -> None:
-    text = json.dumps({"format": STATUS_FORMAT, **asdict(status)}, indent=2, default=str)
+    task = status.task.model_dump(mode="json") if status.task else None
+    text = json.dumps({"format": STATUS_FORMAT, **asdict(status), "task": task}, indent=2, default=str)
     OutputFolder(folder).write("status.json", text.encode())
 
 

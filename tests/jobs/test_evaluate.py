@@ -175,7 +175,7 @@ def test_training_cases_are_marked_and_left_out(tmp_path, seen):
     cases = [read_case(files, with_labels=True) for files in find_cases(str(tmp_path / "truth")).cases]
     for index, case in enumerate(cases):
         # Perfect on training cases and blank on others, in a scheme that only the note states.
-        mask = np.array(VALUES["msd"], np.uint8)[case.depth * (index < seen)]
+        mask = np.array(VALUES["msd"], np.uint8)[case.labels * (index < seen)]
         note = {"labels": "msd", "model": "m", "row": {"trained_on": index < seen}}
         (tmp_path / "predicted" / f"{case.name}.nii.gz").write_bytes(case.frame.encode(mask, note))
     result = run(tmp_path)

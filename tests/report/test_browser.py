@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from omtseg.config.schemes import GLIOMA
 from omtseg.data.phantoms import make_phantom
 from omtseg.report import figure_name, recording
 from omtseg.report.figures import case_figure
@@ -24,7 +25,7 @@ def browser():
 @pytest.fixture(scope="module")
 def figure():
     phantom = make_phantom(0)
-    return case_figure(phantom.image[0], (3, 3, 3), phantom.depth)
+    return case_figure(phantom.image[0], (3, 3, 3), GLIOMA, phantom.labels)
 
 
 @pytest.fixture

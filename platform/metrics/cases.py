@@ -1,0 +1,113 @@
+"""The scores of one case in every region, and what its masks say about their label schemes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omtseg.config.task import Task
+from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
+from omtseg.metrics.hausdorff import WORST_HD95_MM
+from omtseg.metrics.region import RegionScores, score_region
+from omtseg.metrics.rules import Rule
+
+OK, MISSING, FAILED, TRAINED_ON = "ok", "missing", "failed", "trained on"
+# Each score that is summarised, and the worst value that it can be given.
+WORST = {
+    "dice": 0.0,
+    "hd95": WORST_HD95_MM,
+    "sensitivity": 0.0,
+    "specificity": 0.0,
+    "precision": 0.0,
+    "lesion_dice": 0.0,
+    "lesion_hd95": WORST_HD95_MM,
+}
+
+# Voxels by their true and their predicted class's name.
+Confusion = Counter[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class MeasuredRegion(RegionScores):
+    predicted_ml: float
+    true_ml: float
+
+
+@dataclass(frozen=True)
+class CaseScores:
+    """One case's scores by region. Those of a failed case are None, and count as the worst."""
+
+    case: str
+    rule: Rule
+    status: str
+    regions: dict[str, MeasuredRegion | None]
+    message: str = ""
+    confusion: Confusion = field(default_factory=Counter)
+
+    def score(self, region: str, metric: str) -> float:
+        measured = self.regions[region]
+        return float(getattr(measured, metric)) if measured else WORST[metric]
+
+    def on_regions(self, regions: Iterable[str]) -> "CaseScores":
+        """The same scores for these regions only. A failed case takes on any region."""
+        if self.status == FAILED:
+            return replace(self, regions=dict.fromkeys(regions))
+        return replace(self, regions={region: self.regions[region] for region in regions})
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Its rows of scores.csv."""
+        worst = {column.name: WORST.get(column.name, "") for column in fields(MeasuredRegion)}
+        about = {"status": self.status, "trained_on": self.status == TRAINED_ON, "message": self.message}
+        return [
+            {
+                "case": self.case,
+                "region": region,
+                "rule": self.rule.name,
+                **(asdict(scores) if scores else worst),
+                **about,
+            }
+            for region, scores in self.regions.items()
+        ]
+
+
+def score_labels(
+    predicted: NDArray[np.uint8], truth: NDArray[np.uint8], task: Task, *, spacing_mm: Sequence[float], rule: Rule
+) -> tuple[dict[str, MeasuredRegion], Confusion]:
+    """Score each region of two volumes (I, J, K) of the task's class indices, and count how classes are confused."""
+    grid_voxels, voxel_ml = truth.size, math.prod(spacing_mm) / 1000
+    box = bounding_box(predicted | truth, margin=rule.dilation) or EMPTY_BOX
+    predicted, truth = np.ascontiguousarray(predicted[box]), np.ascontiguousarray(truth[box])
+    regions = {}
+    for region in task.region_names:
+        # For so few values NumPy's "sort" method only compares, which is quicker than its table.
+        found, true = (
+            np.isin(labels, np.array(task.indices(region), np.uint8), kind="sort") for labels in (predicted, truth)
+        )
+        regions[region] = MeasuredRegion(
+            **asdict(score_region(found, true, spacing_mm, rule, grid_voxels=grid_voxels)),
+            predicted_ml=int(np.count_nonzero(found)) * voxel_ml,
+            true_ml=int(np.count_nonzero(true)) * voxel_ml,
+        )
+    both, names = np.logical_and(predicted, truth), task.class_names
+    counts = np.bincount((truth[both].astype(np.intp) - 1) * len(names) + predicted[both] - 1)
+    confusion = Counter(
+        {(names[pair // len(names)], names[pair % len(names)]): int(counts[pair]) for pair in np.flatnonzero(counts)}
+    )
+    return regions, confusion
+
+
+def labels_look_permuted(cases: Iterable[CaseScores]) -> bool:
+    """Whether two or more classes are each mostly predicted as another one, a different one for each.
+
+    A poor model merges classes. It takes masks in two schemes to exchange them.
+    """
+    confusion: Confusion = sum((case.confusion for case in cases), Counter())
+    true_voxels: Counter[str] = Counter()
+    for (true, _), voxels in confusion.items():
+        true_voxels[true] += voxels
+    read_as = {true: found for (true, found), voxels in confusion.items() if voxels > 0.6 * true_voxels[true]}
+    return len(set(read_as.values())) == len(read_as) and sum(true != found for true, found in read_as.items()) >= 2

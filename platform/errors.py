@@ -1,5 +1,7 @@
 """Errors whose messages are written for users: each names the cause and the remedy."""
 
+from typing import TypedDict
+
 
 class OmtsegError(Exception):
     """A failure that a user can act on. The command line prints it without a traceback."""
@@ -11,3 +13,10 @@ class InputError(OmtsegError, ValueError):
 
 class MapError(OmtsegError, ValueError):
     """No valid brain-to-cube map could be made for this density."""
+
+
+class Failure(TypedDict):
+    """One case that could not be used, and why."""
+
+    case: str
+    message: str

@@ -7,7 +7,9 @@ from typer import Argument, Option
 
 from omtseg.cli import options as o
 from omtseg.cli import printing
+from omtseg.cli.named_files import split_predict_arguments
 from omtseg.cli.repeats import CommandWithoutRepeats
+from omtseg.errors import Failure
 
 app = typer.Typer(
     help="Brain-tumour segmentation for MRI, by optimal mass transport. For research, not diagnosis.",
@@ -17,6 +19,23 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 command = app.command(cls=CommandWithoutRepeats)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"omtseg {version('omtseg')}")
+        raise typer.Exit
+
+
+@app.callback()
+def omtseg(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @command
@@ -40,27 +59,29 @@ def check(
     labels: o.Labels = None,
     channels: o.Channels = None,
     trust_names: o.TrustNames = False,
-    modalities: Annotated[str, Option(help="The sequences that every case must have.")] = "flair,t1,t1ce,t2",
+    modalities: Annotated[
+        str | None, Option(help="The sequences that every case must have. By default, the data's.")
+    ] = None,
 ) -> None:
     """List the cases and every problem. Exits with 1 if there is one."""
     from omtseg.data.find.names import parse_channels
     from omtseg.jobs.check import check
 
-    checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities))
+    checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities) if modalities else None)
     rows = [
         {
             **dict(entry.summary),
             "case": entry.files.name,
             "patient": entry.files.patient,
-            "labels": entry.summary.scheme or "?" if entry.summary.labelled else "none",
+            "labels": (entry.summary.scheme or "?") if entry.summary.labelled else "none",
             **{f"{region}_ml": ml for region, ml in (entry.summary.region_ml or {}).items()},
             "status": printing.case_status(entry.summary),
         }
         for entry in checked.entries
     ]
-    printing.table(
-        rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", "WT_ml", "TC_ml", "ET_ml", "status")
-    )
+    volumes = dict.fromkeys(f"{region}_ml" for entry in checked.entries for region in entry.summary.region_ml or ())
+    printing.table(rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", *volumes, "status"))
+    print(f"Sequences: {', '.join(checked.sequences)}.")
     for note in checked.notes:
         print(note)
     flagged = [entry for entry in checked.entries if entry.summary.review_reasons]
@@ -68,7 +89,7 @@ def check(
         print(f"Review {entry.files.name}: {'; '.join(entry.summary.review_reasons)}.")
     print(f"{sum(row['status'] != 'problem' for row in rows)} usable case(s).")
     twice = [
-        {"case": names[0], "message": f"{' and '.join(names)} are the same scan. Keep one."}
+        Failure(case=names[0], message=f"{' and '.join(names)} are the same scan. Keep one.")
         for names in checked.duplicates
     ]
     printing.exit_on(checked.problems + twice)
@@ -135,36 +156,40 @@ def train(
     trust_code: o.TrustCode = False,
 ) -> None:
     """Run every unfinished stage, up to RUN/model. Run it again to resume."""
-    from omtseg.jobs.train import train
+    from omtseg.jobs.train import Folds, train
 
-    configuration, reading = o.configuration(preset, config, overrides), o.reading(labels, channels, trust_names)
     result = train(
         data,
         run,
-        configuration,
-        reading,
-        folds=folds,
-        fold=fold,
-        splits_file=splits,
+        o.configuration(preset, config, overrides, trust_code),
+        o.reading(labels, channels, trust_names),
+        folds=Folds(count=folds, only=fold, splits_file=splits),
         init=init,
         skip_bad=skip_bad,
-        trust_code=trust_code,
     )
-    rows = ({"Dice": split, "cases": scores.cases, **scores.dice} for split, scores in result.scores.items())
-    printing.table(rows, ("Dice", "cases", "WT", "TC", "ET"))
+    printing.held_out(result.scores)
     if result.model:
         print(f"The model is in {result.model}, and report.html is beside it.")
     printing.exit_on(result.unscored, allowed=allow_failures)
 
 
-@command
+@app.command(cls=CommandWithoutRepeats, context_settings={"ignore_unknown_options": True})
 def predict(
-    model: Annotated[str, Argument(metavar="MODEL", help="A model's folder, such as RUN/model.")],
-    data: o.Data,
-    out: Annotated[str, Argument(metavar="OUT", help="The folder for the masks, or one case's mask, NAME.nii.gz.")],
+    arguments: Annotated[
+        list[str],
+        Argument(
+            metavar="MODEL [DATA] OUT",
+            help="A model's folder, such as RUN/model; a data set, one case's folder or a manifest, unless files are "
+            "named; and the folder for the masks, or one case's mask, NAME.nii.gz.",
+        ),
+    ],
+    flair: o.Scan = None,
+    t1: o.Scan = None,
+    t1ce: o.Scan = None,
+    t2: o.Scan = None,
     overrides: o.Overrides = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    probabilities: Annotated[bool, Option("--probabilities", help="Also write WT, TC and ET probabilities.")] = False,
+    probabilities: Annotated[bool, Option("--probabilities", help="Also write each region's probability.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace edited masks, and those of other models.")] = False,
     allow_failures: o.AllowFailures = False,
     labels: o.Labels = None,
@@ -172,11 +197,16 @@ def predict(
     trust_names: o.TrustNames = False,
     trust_code: o.TrustCode = False,
 ) -> None:
-    """Write OUT/<case>.nii.gz and OUT/cases.csv. A rerun does only new or changed cases."""
+    """Write OUT/<case>.nii.gz and OUT/cases.csv. A rerun does only new or changed cases.
+
+    For one case, name its files in place of DATA, with an option for each of the model's sequences, whatever they are
+    called: omtseg predict MODEL --flair a.nii.gz --t1ce b.nii.gz --adc c.nii.gz mask.nii.gz
+    """
     from omtseg import storage
     from omtseg.config.layers import parse_overrides
     from omtseg.jobs.predict import names_a_mask, predict
 
+    model, data, out = split_predict_arguments(arguments, {"flair": flair, "t1": t1, "t1ce": t1ce, "t2": t2})
     rows = predict(
         model,
         data,
@@ -246,21 +276,16 @@ def tune(
     trust_code: o.TrustCode = False,
 ) -> None:
     """Sweep settings, into RUN/trials.csv and RUN/best.yaml. Run it again to resume."""
-    from omtseg.tune.sweep import tune
+    from omtseg.tune.sweep import SearchOptions, tune
 
     result = tune(
         data,
         run,
         space,
-        o.configuration(preset, config, overrides),
+        o.configuration(preset, config, overrides, trust_code),
         o.reading(labels, channels, trust_names),
-        search=search,
-        trials=trials,
-        seed=seed,
-        early_stopping=early_stopping,
-        at_once=at_once,
+        search=SearchOptions(method=search, trials=trials, seed=seed, early_stopping=early_stopping, at_once=at_once),
         skip_bad=skip_bad,
-        trust_code=trust_code,
     )
     printing.table(result.rows, ("trial", "status", "dice", "epochs", *result.swept))
     if result.best is not None:
@@ -271,10 +296,9 @@ def tune(
 @command
 def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of another command.")]) -> None:
     """Rebuild FOLDER/report.html from the saved results."""
-    from omtseg import storage
-    from omtseg.report import write_report
+    from omtseg.jobs.report import report
 
-    print(write_report(storage.absolute(folder)))
+    print(report(folder))
 
 
 @command

@@ -18,7 +18,14 @@ Preset = Annotated[str | None, Option(help="cpu, gpu, resunet-omt, res-gated-une
 Config = Annotated[str | None, Option(metavar="FILE", help="A YAML file of settings, applied over the preset.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable.")]
 
-Labels = Annotated[str | None, Option(metavar="SCHEME", help="brats2021, brats2023, brats2024, brats2024-ped or msd.")]
+Labels = Annotated[
+    str | None,
+    Option(
+        metavar="SCHEME|FILE",
+        help="brats2021, brats2023, brats2024, brats2024-ped, msd, lumiere, hd-glio, binary, or a file of classes.",
+    ),
+]
+Scan = Annotated[str | None, Option(metavar="FILE", help="This sequence's file, in place of DATA.")]
 Channels = Annotated[str | None, Option(metavar="ORDER", help="The order of numbered scans, such as flair,t1,t1ce,t2.")]
 TrustNames = Annotated[bool, Option("--trust-names", help="Flag, not refuse, files whose anatomy looks wrong.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Import the network class that a model or run names.")]
@@ -26,10 +33,12 @@ SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out the cases that ha
 AllowFailures = Annotated[bool, Option("--allow-failures", help="Exit with 0 even if some cases or trials fail.")]
 
 
-def configuration(preset: str | None, config: str | None, overrides: list[str] | None) -> "Configuration":
+def configuration(
+    preset: str | None, config: str | None, overrides: list[str] | None, trust_code: bool = False
+) -> "Configuration":
     from omtseg.runs.configuration import Configuration
 
-    return Configuration(preset, config, overrides or ())
+    return Configuration(preset, config, overrides or (), trust_code)
 
 
 def reading(labels: str | None, channels: str | None, trust_names: bool) -> "ReadOptions":

@@ -8,6 +8,7 @@ import typer
 if TYPE_CHECKING:
     from omtseg.data.survey import CaseSummary
     from omtseg.jobs.evaluate import Evaluation
+    from omtseg.models.saved import Scores
 
 
 def table(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> None:
@@ -35,6 +36,13 @@ def case_status(summary: "CaseSummary") -> str:
     return "review" if summary.review_reasons else "ok"
 
 
+def held_out(scores: Mapping[str, "Scores"]) -> None:
+    regions = dict.fromkeys(region for found in reversed(list(scores.values())) for region in found.dice)
+    # The spaces keep these two apart from regions of the same names.
+    rows = ({"Dice ": split, "cases ": found.cases, **found.dice} for split, found in scores.items())
+    table(rows, ("Dice ", "cases ", *regions))
+
+
 def masks(rows: Sequence[Mapping[str, Any]], out: str) -> None:
     table((row for row in rows if row.get("review")), ("case", "status", "review_reason"))
     kept = [row for row in rows if row["status"] != "failed"]
@@ -50,7 +58,8 @@ def masks(rows: Sequence[Mapping[str, Any]], out: str) -> None:
 def one_mask(row: Mapping[str, Any], path: str) -> None:
     """There is no cases.csv, so this is where the user sees the volumes and the flag."""
     if row["status"] != "failed":
-        table([row], ("case", "status", "wt_ml", "tc_ml", "et_ml", "labels", "trained_on", "review", "review_reason"))
+        volumes = [column for column in row if column.endswith("_ml") and column != "et_removed_ml"]
+        table([row], ("case", "status", *volumes, "labels", "trained_on", "review", "review_reason"))
         print(f"The mask is {path}. {row.get('message') or ''}".strip())
 
 
@@ -66,7 +75,7 @@ def evaluation(result: "Evaluation") -> None:
         print(note)
 
 
-def exit_on(failures: Sequence[Mapping[str, str]], *, allowed: bool = False) -> None:
+def exit_on(failures: Sequence[Mapping[str, Any]], *, allowed: bool = False) -> None:
     """Name each failure, and end with status 1 if there is one, unless failures are `allowed`."""
     for failure in failures:
         case, message = failure["case"], failure["message"]

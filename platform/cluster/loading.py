@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from omtseg.cluster import connection
-from omtseg.data.views import build_view
 from omtseg.errors import OmtsegError
 from omtseg.models.distributed import rank_and_world
 from omtseg.storage import OutageError
@@ -26,16 +25,23 @@ LOADERS_PER_GPU = 4
 CLOSING_SECONDS = 8.0
 SCHEDULING_SECONDS = 0.1  # as long as Ray Data itself waits while a task is running
 
-_COLUMNS = {"images": np.float16, "depths": np.uint8}
+_COLUMNS = {"images": np.float16, "labels": np.uint8}
+
+
+def loaders_for(feed: Feed, device: torch.device, cpus: int) -> int:
+    if device.type == "cuda":
+        return LOADERS_PER_GPU
+    # Fresh maps cost more than a training step, so they get a loader for each core.
+    return cpus if feed.phase.sampling.fresh_views else 1
 
 
 def streamed(feed: Feed, loaders: int, first_step: int) -> Iterator[Batch]:
     """This worker's share of each batch, from `first_step` to the end of the schedule."""
     rank, world = rank_and_world()
-    view = build_view(feed.settings)
-    shape = (feed.schedule.batch // world, *[view.side] * view.spatial_dims)
-    block_steps = max(1, BLOCK_BYTES // (math.prod(shape) * (2 * len(feed.settings.data.modalities) + 1)))
-    steps = range(first_step, feed.schedule.epochs * feed.steps_per_epoch)
+    view = feed.phase.view
+    shape = (feed.phase.schedule.batch // world, *[view.side] * view.spatial_dims)
+    block_steps = max(1, BLOCK_BYTES // (math.prod(shape) * (2 * len(feed.phase.task.sequences) + 1)))
+    steps = range(first_step, feed.phase.schedule.epochs * feed.steps_per_epoch)
     own, later = steps[: OWN_BLOCKS * block_steps], steps[OWN_BLOCKS * block_steps :]
     ready: queue.Queue[Any] = queue.Queue(maxsize=1)
     done = threading.Event()
@@ -51,9 +57,9 @@ def streamed(feed: Feed, loaders: int, first_step: int) -> Iterator[Batch]:
                 kind = OutageError if block["outage"][0].as_py() else OmtsegError
                 raise kind(block["error"][0].as_py())
             for row in range(len(block)):
-                images, depths = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
+                images, labels = (np.frombuffer(block[name][row].as_buffer(), kind) for name, kind in _COLUMNS.items())
                 seeds = block["seeds"][row].as_py()
-                yield Batch(torch.tensor(images).view(*shape, -1), torch.tensor(depths).view(shape), seeds)
+                yield Batch(torch.tensor(images).view(*shape, -1), torch.tensor(labels).view(shape), seeds)
     finally:
         # A stream that is abandoned keeps its share of the cluster from the next stages for three minutes.
         done.set()

@@ -53,7 +53,7 @@ class Section(BaseModel):
 class DataSettings(Section):
     modalities: Sequences | None = setting(
         None,
-        "The sequences to use, of any name. Unset, they are the task's. Densities follow FLAIR, else T2, else the first",
+        "The sequences, of any name. Unset, they are the data's. Densities follow FLAIR, else T2, else the first",
     )
     scaling: Literal["zscore", "robust", "minmax", "equalise"] = setting(
         "zscore", "Inside the brain: `zscore`, `robust` (median and the 10–90% range), `minmax` or `equalise`"

@@ -127,8 +127,8 @@ def _read_scans(files: CaseFiles, modalities: Sequence[str], working_mm: float) 
             yield cut(_read_file(files, files.scans[modality], 1), 0, working_mm, identify=modality == first)
 
 
-def _read_file(files: CaseFiles, path: str, volumes: int) -> nifti.Nifti:
-    file = images.read(path)
+def _read_file(files: CaseFiles, path: str, volumes: int, scheme: Task | None = None) -> nifti.Nifti:
+    file = files.opened.get(path) or images.read(path, scheme)
     if file.stored.shape[3] != volumes:
         raise InputError(
             f"{path} holds {file.stored.shape[3]} volume(s), not {volumes}. Name each file after its one sequence, "
@@ -215,7 +215,7 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
             or f"there is no label file for the scans in {storage.parent(files.scan_paths[0])}. "
             f"Add one named like {files.name}_seg.nii.gz, or leave the case out."
         )
-    file = _read_file(files, files.label, 1)
+    file = _read_file(files, files.label, 1, files.scheme)
     grid, frame = Grid.of(file), case.frame
     if placing.lacks_affine(grid, beside=frame.grid):
         grid = frame.grid  # the voxels are taken in the scans' order, which the checks by anatomy then test

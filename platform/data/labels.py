@@ -1,5 +1,6 @@
 """Between the values that label files store, and the class indices of a `Task` that labels are inside the program."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -105,4 +106,6 @@ def by_region(by_class: Sequence[Amount], task: Task) -> dict[str, Amount]:
 
 def volume_column(region: str) -> str:
     """The column of cases.csv that holds a region's volume."""
-    return f"{region.lower()}_ml"
+    name = region.lower()
+    # et_removed_ml is another column.
+    return f"{name}_region_ml" if re.fullmatch(r"et_removed(_region)*", name) else f"{name}_ml"

@@ -1,33 +1,28 @@
-"""One case on its way through the phases. This is all of prediction that needs no network.
+"""One case on its way through the phases.
 
-For each phase, `project` lays the cubes and `Segmenter.forward` fills in their probabilities. They are separate
-steps so that a cluster can run one on CPUs and the other on GPUs.
+For each phase, `project` lays the cubes and `forward` fills in their probabilities. They are separate steps so that a
+cluster can run one on CPUs and the other on GPUs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from omtseg.config.settings import Settings
 from omtseg.data.case import Case
-from omtseg.data.images.resolution import WORKING_MM
 from omtseg.data.scan import Scan, packed
-from omtseg.data.views import Placement, build_view
+from omtseg.data.views import Placement
 from omtseg.data.views.affine import rotation_by
+from omtseg.infer.voting import vote
+from omtseg.models.assembly import Network
 from omtseg.models.devices import one_thread
+from omtseg.models.orientations import voting_orientations
+from omtseg.models.phase import Phase
 
 # The axes about which further maps are turned, so that the cube's stretched corners fall somewhere new.
 _TURN_AXES = [(1, 1, 1), (-1, 1, -1), (1, -1, -1), (-1, -1, 1), (-1, -1, -1), (1, -1, 1), (-1, 1, 1)]
 MAX_TURN_DEGREES = 45.0
-_CUBE_SIZE_FOR_WORKING_MM = 128
-
-
-def working_mm(settings: Settings) -> float:
-    """The voxel size at which to read scans for this model: 1 mm, unless its cube or its patches can use more."""
-    if build_view(settings).magnifies:
-        return WORKING_MM * min(_CUBE_SIZE_FOR_WORKING_MM / settings.omt.size, 1)
-    return min(settings.view.spacing_mm or WORKING_MM, WORKING_MM)
 
 
 @dataclass(eq=False)
@@ -40,48 +35,70 @@ class Cube:
 @dataclass(eq=False)
 class Inference:
     case: Case
-    settings: Settings
+    phases: Sequence[Phase]
     members: int
     scan: Scan
     cubes: list[Cube] = field(default_factory=list)
-    phase: int = 0  # of the cubes
-    tumours: list[Tensor] = field(default_factory=list)  # each member's Net0 mask
+    phase_number: int = -1  # of the cubes
+    tumours: list[Tensor] = field(default_factory=list)  # each member's mask from the phase before
     agreements: list[float] = field(default_factory=list)
     shown: Tensor | None = None  # one channel of the first cube, for pictures
 
     @classmethod
-    def start(cls, case: Case, settings: Settings, members: int, device: torch.device | str = "cpu") -> "Inference":
+    def start(
+        cls, case: Case, phases: Sequence[Phase], members: int, device: torch.device | str = "cpu"
+    ) -> "Inference":
         with one_thread():
-            return cls(case, settings, members, Scan.of(case, settings.data.scaling, device))
-
-    @property
-    def locating(self) -> bool:
-        """Whether the cubes are Net0's."""
-        return self.phase < build_view(self.settings).phases
-
-    def located(self) -> list[Tensor]:
-        """Each Net0's whole-tumour probability on the scan's grid."""
-        with one_thread():
-            return [cube.placement.to_brain(cube.values[0]).mul_(self.scan.brain) for cube in self.cubes]
+            return cls(case, phases, members, Scan.of(case, phases[0].sampling.scaling, device))
 
     def project(self) -> None:
         """Lay the next phase's cubes."""
-        settings = self.settings
-        if self.cubes:
-            self.tumours = [probability >= settings.net0.threshold for probability in self.located()]
-        self.phase += 1
-        gamma = settings.net0.gammas[0] if self.locating else settings.omt.predict_gamma
-        degrees = min(settings.view.rotation_degrees, MAX_TURN_DEGREES) / 3**0.5
-        turns = [] if self.locating or not degrees else _TURN_AXES[: settings.predict.maps - 1]
-        view = build_view(settings)
+        phase = self.phases[self.phase_number + 1]
+        sampling, view = phase.sampling, phase.view
+        if sampling.tumour_threshold is not None:
+            self.tumours = [probability >= sampling.tumour_threshold for probability in self._located()]
+        self.phase_number += 1
+        degrees = min(sampling.rotation_degrees, MAX_TURN_DEGREES) / 3**0.5
+        turns = _TURN_AXES[: phase.voting.maps - 1] if degrees else []
         self.cubes = []
         with one_thread():
             for rotation in [None, *(rotation_by([degrees * sign for sign in axis]) for axis in turns)]:
-                # Before any Net0 has spoken, every member shares one cube.
+                # In the first phase, every member shares one cube.
                 for number, tumour in enumerate(self.tumours or [None]):
-                    placement = view.place(self.scan, tumour, gamma, rotation)
+                    placement = view.place(self.scan, tumour, sampling.predict_gamma, rotation)
                     image = packed(placement.to_cube(self.scan.image))
                     members = [number] if self.tumours else range(self.members)
                     self.cubes += [Cube(member, placement, image) for member in members]
         if view.magnifies:
             self.shown = self.cubes[0].values[0].float()
+
+    def forward(self, networks: Sequence[Sequence[Network]]) -> None:
+        """Replace each cube's image with the vote of its member's `networks`.
+
+        Before the last phase, only the region to magnify is kept.
+        """
+        phase = self.phases[self.phase_number]
+        view, is_last = phase.view, phase is self.phases[-1]
+        orientations = voting_orientations(phase.augment.orientations, phase.voting.orientations, view.spatial_dims)
+        for cube in self.cubes:
+            image = cube.values.to(next(networks[cube.member][0].parameters()).device)
+            voters = (
+                orientation.undo(view.infer(network.probabilities, orientation.apply(image), network.stride))
+                for network in networks[cube.member]
+                for orientation in orientations
+            )
+            if not is_last:
+                voters = (voter[phase.magnified_channel, None] for voter in voters)
+            probabilities, agreements = vote(voters, phase.voting.agreement)
+            cube.values = probabilities.to(cube.values.device)
+            self.agreements += agreements
+
+    def locate(self, network: Network) -> Tensor:
+        """Run the first of two phases alone, and return the probability (I, J, K) of the region to magnify."""
+        self.project()
+        self.forward([[network]])
+        return self._located()[0]
+
+    def _located(self) -> list[Tensor]:
+        with one_thread():
+            return [cube.placement.to_brain(cube.values[0]).mul_(self.scan.brain) for cube in self.cubes]

@@ -3,6 +3,7 @@
 import gzip
 import math
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import nibabel
@@ -12,30 +13,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omtseg import storage
+from omtseg.config.schemes import SCHEMES
+from omtseg.config.task import Task
 from omtseg.data.case import Case
-from omtseg.data.labels import REGIONS, from_depth
+from omtseg.data.labels import Labels, by_region, in_region, in_task, to_values, volume_column
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
 from omtseg.infer.inference import Inference
 from omtseg.infer.review import review_map, review_networks, review_volume
-from omtseg.metrics.overlap import dice
+from omtseg.metrics.overlap import Overlap, dice
+from omtseg.models.decoding import THRESHOLD, labels_from_regions
 from omtseg.models.devices import one_thread
 from omtseg.models.saved import ModelDescription
 from omtseg.omt import CubeMap
-from omtseg.training.loop import nested_depth
 
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:
-    """`depth` and `probabilities` lie on the grid of `case`: RAS order, cropped to the brain."""
+    """`labels` and `probabilities` lie on the grid of `case`: RAS order, cropped to the brain."""
 
     case: Case
-    depth: NDArray[np.uint8]  # 0 background, 1 oedema, 2 necrosis, 3 enhancing
-    probabilities: NDArray[np.float32]  # (3, I, J, K): WT, TC, ET
+    task: Task  # in which the mask is written
+    labels: Labels  # (I, J, K) class indices of `task`
+    probabilities: NDArray[np.float32]  # (R, I, J, K), for each region of the model's own task
     row: dict[str, Any]  # this case's line of cases.csv
     cube: NDArray[np.float32] | None = None  # the first sequence as the main network saw it
-    cube_depth: NDArray[np.uint8] | None = None
+    cube_labels: Labels | None = None
 
     @property
     def image(self) -> nibabel.Nifti1Image:
@@ -57,68 +61,95 @@ class Segmentation:
         """The .nii.gz that `save` writes."""
         row = {key: value for key, value in self.row.items() if key != "case"}  # a renamed mask must not name a patient
         note = note | {"labels": row["labels"], "model": row["model"], "row": row}
-        return self.case.frame.encode(from_depth(self.depth, row["labels"]), note)
+        if (scheme := self.task.with_sequences(())) != SCHEMES.get(scheme.name):
+            note["task"] = scheme.model_dump(mode="json", exclude={"sequences"})
+        return self.case.frame.encode(to_values(self.labels, self.task), note)
 
 
-def finish(work: Inference, model: ModelDescription, labels: str | None = None) -> Segmentation:
-    """Carry the last phase's cubes back, average them, and label the voxels."""
-    case, brain = work.case, work.scan.brain
+def written_task(task: Task, scheme: Task | None) -> Task:
+    """The task in which a model of `task` writes its masks, if they are asked for in `scheme`."""
+    if scheme is None or scheme.with_sequences(()) == task.with_sequences(()):
+        return task
+    targets = {
+        name: index
+        for name, index in zip(task.class_names, task.indices_in(scheme)[1:], strict=True)
+        if name not in task.absent
+    }
+    if lost := [name for name, index in targets.items() if index is None]:
+        raise InputError(
+            f"The model finds {' and '.join(lost)}, for which the scheme {scheme.name} has no label. "
+            f"Leave out --labels to write its own, {task.name}."
+        )
+    return scheme.limited_to(scheme.class_names[index - 1] for index in targets.values() if index)
+
+
+def finish(inference: Inference, model: ModelDescription, written: Task) -> Segmentation:
+    """Carry the last phase's cubes back, average them, and label the voxels as classes of `written`."""
+    case, brain, task = inference.case, inference.scan.brain, model.task
     with one_thread():
-        total = torch.zeros((3, *brain.shape), device=brain.device)
-        masks = []
-        for cube in work.cubes:
-            carried = cube.placement.to_brain(cube.values)
-            total += carried
-            if len(work.cubes) > 1:
-                masks.append(carried >= 0.5)
-        probabilities = total.mul_(brain / len(work.cubes))
-        agreements = work.agreements + [
-            sum(dice(*pair) for pair in zip(masks[0], other, strict=True)) / 3 for other in masks[1:]
-        ]
-        depth = nested_depth(probabilities, brain).cpu().numpy()
+        probabilities, agreements = _averaged(inference, len(task.regions))
+        labels = labels_from_regions(probabilities, brain, task).cpu().numpy()
         voxel_ml = math.prod(case.spacing_mm) / 1000
-        et_removed = clean_up(depth, 1000 * voxel_ml, work.settings.predict)
-        final = torch.from_numpy(depth).to(brain.device)
-        doubt = _doubt(probabilities, final)
+        et_removed = clean_up(labels, task, 1000 * voxel_ml, model.settings.predict)
+        doubt = _doubt(probabilities, torch.from_numpy(labels).to(brain.device), task)
+        labels = in_task(labels, task, written)
+        final = torch.from_numpy(labels).to(brain.device)
 
-        first = work.cubes[0].placement
+        first = inference.cubes[0].placement
         quality: dict[str, Any] = {}
-        region_ml = case.frame.region_ml(depth)
-        reasons = [*case.review_reasons, *review_volume(region_ml[0], np.count_nonzero(case.brain) * voxel_ml)]
+        class_ml = case.frame.class_ml(labels, written)
+        reasons = [*case.review_reasons, *review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)]
         if isinstance(first, CubeMap):
             quality = {"folds": first.folds(), "mass_error": round(first.mass_error(), 4)}
-            quality["enlarged_ratio"] = round(first.enlarged_ratio(final > 0), 2) if depth.any() else None
+            quality["enlarged_ratio"] = round(first.enlarged_ratio(final > 0), 2) if labels.any() else None
             reasons += review_map(first, quality["folds"])
-        cube_image, cube_depth = work.shown, first.to_cube(final) if work.shown is not None else None
+        cube = cube_labels = None
+        if inference.shown is not None:
+            cube, cube_labels = inference.shown.cpu().numpy(), first.to_cube(final).cpu().numpy()
 
-    reasons += review_networks(net0_found_tumour=all(tumour.any() for tumour in work.tumours), doubt=doubt)
+    reasons += review_networks(net0_found_tumour=all(tumour.any() for tumour in inference.tumours), doubt=doubt)
     row = {
         "case": case.name,
-        "status": "ok" if depth.any() else "nothing detected",
+        "status": "ok" if labels.any() else "nothing detected",
         "review": bool(reasons),
         "review_reason": "; ".join(reasons),
         "doubt": round(doubt, 4),
-        **{f"{name.lower()}_ml": round(ml, 3) for name, ml in zip(REGIONS, region_ml, strict=True)},
-        "agreement": round(sum(agreements) / len(agreements), 4) if agreements else None,
-        "et_removed_ml": round(et_removed * voxel_ml, 3),
+        **{volume_column(region): round(ml, 3) for region, ml in by_region(class_ml, written).items()},
+        "agreement": round(fmean(agreements), 4) if agreements else None,
+        **({} if et_removed is None else {"et_removed_ml": round(et_removed * voxel_ml, 3)}),
         **quality,
-        "labels": labels or model.labels,
+        "labels": written.name,
         "trained_on": fingerprint(case) in model.training.fingerprints,
         "model": model.id,
     }
-    shown = [None if tensor is None else tensor.cpu().numpy() for tensor in (cube_image, cube_depth)]
-    return Segmentation(case, depth, probabilities.cpu().numpy(), row, *shown)
+    return Segmentation(
+        case, written, labels, probabilities=probabilities.cpu().numpy(), row=row, cube=cube, cube_labels=cube_labels
+    )
 
 
-def _doubt(probabilities: Tensor, depth: Tensor) -> float:
+def _averaged(inference: Inference, regions: int) -> tuple[Tensor, list[float]]:
+    """The mean probabilities (R, I, J, K) on the scan's grid, and every voter's and cube's Dice with the first."""
+    brain, cubes = inference.scan.brain, inference.cubes
+    total = torch.zeros((regions, *brain.shape), device=brain.device)
+    masks = []
+    for cube in cubes:
+        carried = cube.placement.to_brain(cube.values)
+        total += carried
+        if len(cubes) > 1:
+            masks.append(carried >= THRESHOLD)
+    agreements = [fmean(map(dice, masks[0], other)) for other in masks[1:]]
+    return total.mul_(brain / len(cubes)), inference.agreements + agreements
+
+
+def _doubt(probabilities: Tensor, labels: Tensor, task: Task) -> float:
     """One minus the mean Dice that the mask would score if the probabilities were the truth."""
-    if not depth.any():
+    if not labels.any():
         return 1.0
     expected = []
-    for region, probability in enumerate(probabilities):
+    for region, probability in zip(task.region_names, probabilities, strict=True):
         # A haze of tiny probabilities over the whole brain says nothing about the tumour.
         likely = torch.nn.functional.threshold(probability, 0.05, 0.0)
-        inside = depth > region
-        total = float(likely.sum()) + int(inside.count_nonzero())
-        expected.append(2 * float(likely.mul_(inside).sum()) / total if total else 1.0)
-    return 1 - sum(expected) / len(expected)
+        inside = in_region(labels, task.indices(region))
+        predicted, true = int(inside.count_nonzero()), float(likely.sum())
+        expected.append(Overlap(predicted, true, shared=float(likely.mul_(inside).sum())).dice)
+    return 1 - fmean(expected)

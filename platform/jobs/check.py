@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
-from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.options import ReadOptions
 from omtseg.runs.checking import CheckedData, check_cases
 
 
-def check(data: str, reading: ReadOptions = ReadOptions(), modalities: Sequence[str] = GLIOMA_SEQUENCES) -> CheckedData:
-    """Read every case in `data` with every check."""
-    return check_cases(data, reading, modalities)
+def check(data: str, reading: ReadOptions = ReadOptions(), modalities: Sequence[str] | None = None) -> CheckedData:
+    """Read every case in `data` with every check. `modalities` are the sequences that each must have.
+
+    Example:
+        for problem in check("data/train", ReadOptions(labels="brats2023")).problems:
+            print(problem["case"], problem["message"])
+    """
+    return check_cases(reading.find(data, modalities))

@@ -9,6 +9,9 @@ def clean(folder: str) -> int:
     """Remove a run's shards and other rebuildable files, and return the bytes freed.
 
     The checkpoint of an unfinished network stays, because only training could make it again.
+
+    Example:
+        clean("runs/first") / 1e9  # GB
     """
     run = Run(folder)
     if not run.record():

@@ -19,7 +19,11 @@ SETTINGS = {"omt.size": 32, "network.widths": [8, 16, 32, 64], "view.copies": 1,
 
 
 def demo(out: str) -> Evaluation:
-    """Write phantoms, train on some, segment the others and score them, all under `out`."""
+    """Write phantoms, train on some, segment the others and score them, all under `out`.
+
+    Example:
+        demo("demo").summary
+    """
     outputs = OutputFolder(storage.absolute(out))
     require_folder_name(outputs.folder)
     folders = ("phantoms/train", "phantoms/test", "run", "masks", "scores", "cube")

@@ -10,18 +10,18 @@ from typing import Any
 
 from omtseg import storage
 from omtseg.cluster.fanout import explain
+from omtseg.config.task import Task
 from omtseg.data import images
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles, Found
 from omtseg.data.find.options import ReadOptions
-from omtseg.data.labels import check_scheme
 from omtseg.data.mask_notes import keep_record
 from omtseg.data.masks import read_note
 from omtseg.errors import InputError
 from omtseg.infer.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source, mask_path
 from omtseg.infer.earlier_mask import EarlierMask, Origin
-from omtseg.infer.inference import working_mm
-from omtseg.infer.result import Segmentation
+from omtseg.infer.inputs import named_case
+from omtseg.infer.result import Segmentation, written_task
 from omtseg.infer.segmenter import describe
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, figure_name, recording
@@ -56,12 +56,12 @@ class _Predicting(Segmenting):
     def begin(self, files: CaseFiles) -> tuple[Case, Any] | Row:
         if not self.only_mask:
             require_shared(self.out)
-        settings, earlier = self.description.settings, EarlierMask.read(self.mask_path(files.name), files.name)
+        last, earlier = self.description.phases()[-1], EarlierMask.read(self.mask_path(files.name), files.name)
         try:
             origin = Origin.of(files, earlier)
             if earlier and (row := self._row_without_work(earlier, origin, overwrite=self.overwrite)):
                 return row
-            case = read_case(files, settings.data.modalities, working_mm=working_mm(settings))
+            case = read_case(files, last.task.sequences, working_mm=last.view.working_mm)
         except InputError as error:
             if isinstance(error, storage.StorageError) or earlier is None:
                 raise
@@ -75,7 +75,7 @@ class _Predicting(Segmenting):
         same_scans = noted is not None and earlier.is_of(origin)
         if conflict is None:
             assert noted is not None
-            if not same_scans or noted.note["labels"] != self.labels or self._lacks_probabilities(earlier.case):
+            if not same_scans or not self._is_in_scheme(noted.note) or self._lacks_probabilities(earlier.case):
                 return None
             if not self.only_mask:
                 earlier.keep_record(origin)
@@ -88,6 +88,11 @@ class _Predicting(Segmenting):
         # Figures are shown only if they are this case's. They name the model that made them.
         figures = noted.row if noted and same_scans else {}
         return figures | about | {"status": "failed", "message": message, "review": None, "review_reason": None}
+
+    def _is_in_scheme(self, note: Mapping[str, Any]) -> bool:
+        if note["labels"] != self.written.name:
+            return False
+        return "task" not in note or Task.model_validate(note["task"]) == self.written.with_sequences(())
 
     def corrected_row(self, earlier: EarlierMask) -> Row:
         if not self.only_mask:
@@ -114,7 +119,14 @@ class _Predicting(Segmenting):
             keep_record(name, file, note, asdict(origin))
         try:
             case = result.case
-            picture = case_figure(case.image[0], case.spacing_mm, result.depth, None, result.cube, result.cube_depth)
+            picture = case_figure(
+                case.image[0],
+                case.spacing_mm,
+                result.task,
+                result.labels,
+                cube=result.cube,
+                cube_labels=result.cube_labels,
+            )
             outputs.write(figure_name(name), picture)
         except Exception as error:  # The mask stands without its picture.
             row["message"] = f"No picture: {explain(error)}"
@@ -152,7 +164,7 @@ class _Predicting(Segmenting):
 
 def predict(
     model: str,
-    data: str,
+    data: str | Mapping[str, str],
     out: str,
     *,
     reading: ReadOptions = ReadOptions(),
@@ -164,31 +176,42 @@ def predict(
 ) -> list[Row]:
     """Write OUT/<case>.nii.gz, cases.csv and report.html, and return the rows of the cases in `data`.
 
+    `data` is a data set, a manifest, one case's folder, or one case as a mapping from each sequence to its file.
     If `out` ends in .nii.gz, it is the mask of the one case in `data`, and no table or report is written.
     `reading.labels` is the scheme in which masks are written. A failed case has the status "failed".
+
+    Example:
+        rows = predict("runs/first/model", "data/test", "masks")
+        predict("runs/first/model", {"flair": "a.nii.gz", "t1ce": "b.nii.gz"}, "mask.nii.gz")
     """
-    model, data, out = storage.absolute(model), storage.absolute(data), storage.absolute(out)
-    description = describe(model, overrides or {})
-    settings = description.settings
-    check_settings(settings, trust_code=trust_code)
+    model, out = storage.absolute(model), storage.absolute(out)
+    description = describe(model, overrides or {}, trust_code=trust_code)
+    settings, sequences = description.settings, description.task.sequences
+    check_settings(settings, description.task)
+    named = named_case(data, sequences, trust=reading.trust) if isinstance(data, Mapping) else None
+    source = named.scan_paths[0] if named else storage.absolute(str(data))
+
+    def find() -> Found:
+        return Found([named], []) if named else reading.find(source, sequences)
+
     only_mask = storage.name(out) if names_a_mask(out) else None
     job = _Predicting(
-        model,
-        description,
-        device,
-        trust_code,
-        labels=check_scheme(reading.labels or description.labels),
+        model=model,
+        description=description,
+        device=device,
+        written=written_task(description.task, reading.task),
         out=storage.parent(out) if only_mask else out,
         probabilities=probabilities,
         overwrite=overwrite,
         only_mask=only_mask,
     )
     if only_mask:
-        return _predict_file(job, reading.find(data, settings.data.modalities), data)
+        return _predict_file(job, find(), source)
     require_folder_name(out, remedy="Masks are compressed: end OUT in .nii.gz for one case's mask, or name a folder.")
     table = CaseTable(out)  # refuses somebody else's cases.csv before anything is written beside it
     with recording(out, "predict", {"model": description.id, **settings.model_dump(mode="json")}) as status:
-        return _predict_folder(job, reading.find(data, settings.data.modalities), data, table, status)
+        status.task = job.written
+        return _predict_folder(job, find(), source, table, status)
 
 
 def names_a_mask(out: str) -> bool:

@@ -1,30 +1,36 @@
 """`prepare`: write a run's first shards, ahead of training."""
 
 from omtseg.data.find.options import ReadOptions
+from omtseg.errors import Failure
 from omtseg.models.assembly import check_settings
+from omtseg.models.phase import phases_of
 from omtseg.report import recording
 from omtseg.runs.configuration import Configuration
-from omtseg.runs.folder import Run, remembered
-from omtseg.runs.preparing import check_disk, first_recipe, remove_damaged, shard_paths, write_shards
-from omtseg.runs.study import usable_cases, with_spacing
+from omtseg.runs.folder import Run
+from omtseg.runs.preparing import ShardSet, check_disk, remove_damaged
+from omtseg.runs.study import task_of, usable_cases, with_spacing
 
 
 def prepare(
     data: str, folder: str, configuration: Configuration = Configuration(), reading: ReadOptions = ReadOptions()
-) -> list[dict[str, str]]:
-    """Write every usable case's phase I shard, and return the cases that failed."""
+) -> list[Failure]:
+    """Write every usable case's first shard, and return the cases that failed, each with `case` and `message`.
+
+    Example:
+        prepare("s3://lab/scans", "s3://lab/run", Configuration("gpu"))
+    """
     run = Run(folder)
-    settings = configuration.resolve(run.settings())
-    reading = remembered(reading, run.record())
-    if ":" not in settings.network.name:  # a user's own class is imported only to train it
-        check_settings(settings, trust_code=False)
+    settings, reading = run.with_its_sequences(configuration.resolve(run.settings())), run.reading(reading)
+    check_settings(settings)
     run.begin(settings)
     with recording(run.folder, "prepare", settings.model_dump(mode="json")) as status:
-        if entries := list(usable_cases(data, run, settings, reading, status).values()):
-            settings = with_spacing(settings, entries)
-            check_disk(run, settings, entries, 0, status)
-            run.remember(labels=reading.labels, channels=reading.channels)
-            recipe = first_recipe(settings)
-            remove_damaged(shard_paths(run, recipe, entries, validation=False))
-            status.failures += write_shards(run, recipe, entries)
+        usable, sequences = usable_cases(data, run, settings, reading, status)
+        if cases := list(usable.values()):
+            settings = with_spacing(settings, cases)
+            phases = phases_of(settings, task_of(run, cases, sequences))
+            shards = ShardSet.of(run, settings, phases[:1])
+            check_disk(shards, [], cases, 0, status)
+            run.remember(reading)
+            remove_damaged(shards.paths(cases, validation=False))
+            status.failures += shards.write(cases)
         return status.failures

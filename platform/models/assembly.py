@@ -1,41 +1,44 @@
-"""From settings to a working network, and the refusal of settings that cannot work together."""
+"""From a phase to a working network, and the refusal of settings that cannot work together."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
-from omtseg.config.settings import Settings
-from omtseg.data.views import build_view
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.config.settings import NetworkSettings, Settings
+from omtseg.config.task import Task
 from omtseg.errors import InputError
 from omtseg.models.devices import cpu_has_bfloat16
-from omtseg.models.losses import Loss, region_probabilities
 from omtseg.models.networks import build_network
+from omtseg.models.networks.head import favour_background
 from omtseg.models.orientations import voting_orientations
+from omtseg.models.phase import Phase, phases_of
 
 Weights = Mapping[str, Tensor]
 
 
-class Network(nn.Module):
-    """Net0, or the main network. That is one part with every output, or paper 1's three binary parts."""
+def build_part(settings: NetworkSettings, in_channels: int, out_channels: int) -> nn.Module:
+    return build_network(settings.name, in_channels, out_channels, settings.widths, settings.options)
 
-    def __init__(self, settings: Settings, *, net0: bool, trust_code: bool) -> None:
+
+class Network(nn.Module):
+    """A phase's network. That is one part with every output, or paper 1's one part for each region."""
+
+    def __init__(self, phase: Phase) -> None:
         super().__init__()
-        chosen = settings.network
-        self.regions = 1 if net0 and settings.net0.regions == "wt" else 3
-        self.exclusive = chosen.outputs == "classes"
-        outputs = [1] * self.regions if chosen.outputs == "separate" else [self.regions + self.exclusive]
-        channels = len(settings.data.modalities)
+        self.channels, self.region_classes = phase.channels, phase.region_classes
         self.parts = nn.ModuleList(
-            build_network(chosen.name, channels, count, chosen.widths, chosen.options, allow_import=trust_code)
-            for count in outputs
+            build_part(phase.network, len(phase.task.sequences), len(channels)) for channels in phase.channels_by_part
         )
-        self.spatial_dims, self.stride, self.min_side = (
-            int(getattr(self.parts[0], name)) for name in ("spatial_dims", "stride", "min_side")
-        )
+        if self.channels.exclusive:
+            favour_background(self)
+        self.spatial_dims, self.stride = (int(getattr(self.parts[0], name)) for name in ("spatial_dims", "stride"))
         self.layout = torch.channels_last_3d if self.spatial_dims == 3 else torch.channels_last
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
-        self.precision = settings.train.precision
+        self.precision = phase.precision
 
     def half_type(self, device: torch.device) -> torch.dtype | None:
         """The type for mixed precision: by default the one that this hardware computes natively, if any."""
@@ -57,60 +60,65 @@ class Network(nn.Module):
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
         """(B, C, *spatial) to float32 (B, regions, *spatial)."""
-        return region_probabilities(self(images).float(), self.exclusive)
-
-    def start_from(self, weights: Weights) -> None:
-        """Take every weight that fits. Binary parts all start from a one-part Net0."""
-        state = self.state_dict()
-        for name, tensor in state.items():
-            source = weights.get(name, weights.get("parts.0." + name.split(".", 2)[2]))
-            if source is not None and source.shape == tensor.shape:
-                state[name] = source
-        self.load_state_dict(state)
+        return self.channels.region_probabilities(self(images), self.region_classes)
 
 
-def loaded(settings: Settings, weights: Weights, *, net0: bool, trust_code: bool, device: torch.device) -> Network:
+def loaded(phase: Phase, weights: Weights, device: torch.device) -> Network:
     """A network ready to predict. It uses the precision that suits `device`, unless it was trained in float32."""
-    network = Network(settings, net0=net0, trust_code=trust_code)
+    network = Network(phase)
     network.load_state_dict(weights)
     network.precision = "float32" if network.precision == "float32" else "auto"
     return network.to(device).eval()
 
 
-def build_loss(settings: Settings, *, net0: bool) -> Loss:
-    owner = settings.net0 if net0 else settings
-    return Loss(owner.loss, owner.loss_options, exclusive=settings.network.outputs == "classes")
+def check_settings(settings: Settings, task: Task | None = None) -> None:
+    """Refuse, before any compute, what could only fail later.
 
-
-def check_settings(settings: Settings, *, trust_code: bool) -> None:
-    """Refuse, before any compute, what could only fail later."""
-    view = build_view(settings)
-    name = settings.network.name
-    network = Network(settings, net0=False, trust_code=trust_code)
-    if network.spatial_dims != view.spatial_dims:
-        remedy = "view.name=slices" if network.spatial_dims == 2 else "a 3D view (omt, resize or patches)"
-        raise InputError(
-            f"The network {name} is {network.spatial_dims}D, and the view {settings.view.name} gives "
-            f"{view.spatial_dims}D samples. Use {remedy}."
-        )
-    if view.side % network.stride or view.side < network.min_side:
-        key = "omt.size" if view.magnifies else "view.window"
-        raise InputError(
-            f"The network {name} halves its input down to 1/{network.stride}, so {key} must be a multiple of "
-            f"{network.stride} and at least {max(network.min_side, network.stride)}, but it is {view.side}. "
-            "Change it, or give fewer network.widths."
-        )
+    Until the task is known, BraTS's stands in for it. A user's own network may suit only their task, so it waits.
+    """
+    phases = phases_of(settings, task or GLIOMA.with_sequences(settings.data.modalities or GLIOMA_SEQUENCES))
+    view = phases[-1].view
     if view.phases == 2 and not view.magnifies:
         raise InputError(f"The view {settings.view.name} cannot magnify Net0's tumour. Set view.phases=1.")
-    if len(set(settings.data.modalities)) != len(settings.data.modalities):
-        raise InputError("data.modalities names a sequence twice.")
+    stride = _check_network(phases[-1]) if task or ":" not in settings.network.name else None
     voting_orientations(settings.augment.orientations, settings.predict.orientations, view.spatial_dims)
-    for section, schedule in (("train", settings.train), ("net0", settings.net0))[: view.phases]:
-        build_loss(settings, net0=section == "net0")
-        if schedule.batch % settings.train.workers:
+    for phase in reversed(phases):
+        phase.loss()
+        if phase.schedule.batch % settings.train.workers:
             raise InputError(
-                f"{section}.batch is the batch of all workers together, and {schedule.batch} cannot be shared by "
-                f"{settings.train.workers} workers. Make it a multiple of train.workers."
+                f"{phase.section}.batch is the batch of all workers together, and {phase.schedule.batch} cannot be "
+                f"shared by {settings.train.workers} workers. Make it a multiple of train.workers."
             )
-        if schedule.batch == 1 and view.side == network.stride:
-            raise InputError(f"With {section}.batch=1, the coarsest level has one value to normalise. Raise it to 2.")
+        if phase.schedule.batch == 1 and view.side == stride:
+            raise InputError(
+                f"With {phase.section}.batch=1, the coarsest level has one value to normalise. Raise it to 2."
+            )
+
+
+def _check_network(phase: Phase) -> int:
+    """Refuse a network that cannot take the view's samples, and return its stride."""
+    name, view = phase.network.name, phase.view
+    spatial_dims, stride, min_side = _geometry(
+        phase.network.model_dump_json(), len(phase.task.sequences), len(phase.channels_by_part[0])
+    )
+    if spatial_dims != view.spatial_dims:
+        remedy = "view.name=slices" if spatial_dims == 2 else "a 3D view (omt, resize or patches)"
+        raise InputError(
+            f"The network {name} is {spatial_dims}D, and the view {view.name} gives {view.spatial_dims}D samples. "
+            f"Use {remedy}."
+        )
+    if view.side % stride or view.side < min_side:
+        raise InputError(
+            f"The network {name} halves its input down to 1/{stride}, so {view.side_key} must be a multiple of "
+            f"{stride} and at least {max(min_side, stride)}, but it is {view.side}. "
+            "Change it, or give fewer network.widths."
+        )
+    return stride
+
+
+@lru_cache(maxsize=256)
+def _geometry(settings_json: str, in_channels: int, out_channels: int) -> tuple[int, int, int]:
+    """Cached, because a sweep checks many settings that share a network."""
+    part = build_part(NetworkSettings.model_validate_json(settings_json), in_channels, out_channels)
+    spatial_dims, stride, min_side = (int(getattr(part, name)) for name in ("spatial_dims", "stride", "min_side"))
+    return spatial_dims, stride, min_side

@@ -1,7 +1,9 @@
 """The model card that travels with every model."""
 
+import re
+
 from omtseg.config.layers import to_yaml
-from omtseg.data.labels import REGIONS
+from omtseg.config.task import Task
 from omtseg.models.saved import ModelDescription
 
 # By the name of the view or network that each paper introduced.
@@ -15,12 +17,16 @@ PAPERS = {
 
 
 def model_card(model: ModelDescription) -> str:
-    settings, training = model.settings, model.training
+    settings, training, task = model.settings, model.training, model.task
     rows = [
-        f"| {split} | {found.cases} | " + " | ".join(f"{found.dice[region]:.3f}" for region in REGIONS) + " |"
+        [
+            split,
+            str(found.cases),
+            *(f"{found.dice[name]:.3f}" if name in found.dice else "" for name in task.region_names),
+        ]
         for split, found in model.scores.items()
     ]
-    table = "\n".join(["| Split | Cases | WT | TC | ET |", "|---|---|---|---|---|", *rows])
+    table = _table(["Split", "Cases", *task.region_names], rows)
     caveat = "Mean Dice on the scans' own grids. Validation cases also chose the checkpoints, so they flatter a little."
     scores = f"{table}\n\n{caveat}" if rows else "None: no case was held out."
     used = [PAPERS[name] for name in (settings.view.name, settings.network.name) if name in PAPERS]
@@ -28,14 +34,16 @@ def model_card(model: ModelDescription) -> str:
     origin = f" It was fine-tuned from the model `{training.started_from}`." if training.started_from else ""
     return f"""# omtseg model `{model.id}`
 
-Segments gliomas in brain MRI ({", ".join(settings.data.modalities)}), and writes `{model.labels}` labels.
+Segments brain MRI ({", ".join(map(_text, task.sequences))}), and writes {_text(task.name)} labels.
 
     omtseg predict THIS_FOLDER SCANS OUT
 
+{_classes(task)}
+
 ## Intended use
 
-Research only, never diagnosis or treatment. Scans must be pre-operative, co-registered and skull-stripped.
-Expect lower scores on other scanners, populations and tumour types than it was trained on.
+Research only, never diagnosis or treatment. Scans must be co-registered and skull-stripped. Expect lower scores on
+other scanners, populations, tumour types and stages of treatment than it was trained on.
 
 ## Training
 
@@ -60,3 +68,27 @@ Cite the data that it was trained on, under that data's own terms, and the metho
 
 {citations}
 """
+
+
+def _classes(task: Task) -> str:
+    rows = [
+        [
+            str(kind.values[0]),
+            kind.name,
+            ", ".join(region.name for region in task.regions if kind.name in region.classes),
+        ]
+        for kind in task.classes
+        if kind.name not in task.absent
+    ]
+    absent = f"\n\nNo training case had {_text(' or '.join(task.absent))}, so the model does not look for it."
+    return _table(["Value", "Class", "In the regions"], rows) + (absent if task.absent else "")
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _text(words: str) -> str:
+    """A user's words, with nothing that Markdown would take for markup."""
+    return re.sub(r"([\\`*_\[\]<>|&!])", r"\\\1", words)

@@ -1,28 +1,27 @@
 """The saved model: `model.json`, one safetensors file and a model card. It holds no patient id and no path."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from omtseg import storage
+from omtseg.config.schemes import first_release_task, task_key
 from omtseg.config.settings import Settings
 from omtseg.config.stored import changed_values, stored_settings
+from omtseg.config.task import Task
 from omtseg.errors import InputError
 from omtseg.models import weights
 from omtseg.models.assembly import Weights
+from omtseg.models.phase import Phase, phases_of
 from omtseg.storage.keys import key_of
 
-FORMAT = 1
+FORMAT = 2  # format 1 names a BraTS scheme in place of the task
 DESCRIPTION = "model.json"
 CARD = "README.md"
 
 
-class Member(NamedTuple):
-    """One fold's networks."""
-
-    net0: Weights | None
-    checkpoints: Sequence[Weights]  # best first
+# One fold's networks: for each phase, its checkpoints, best first.
+Member = Sequence[Sequence[Weights]]
 
 
 class Training(BaseModel):
@@ -40,8 +39,8 @@ class Scores(BaseModel):
 class ModelDescription(BaseModel):
     format: int = FORMAT
     weights: str
+    task: Task
     settings: Settings
-    labels: str  # the scheme in which masks are written
     members: int
     checkpoints: int
     training: Training
@@ -51,18 +50,27 @@ class ModelDescription(BaseModel):
     @property
     def id(self) -> str:
         """Names what the model predicts: the same id means the same masks."""
-        values = {
-            name: value for name, value in changed_values(self.settings).items() if name not in ("train", "split")
-        }
-        return key_of(self.weights, values)[:12]
+        values = changed_values(self.settings)
+        predicting = {name: value for name, value in values.items() if name not in ("train", "split")}
+        task = task_key(self.task)
+        return key_of(self.weights, predicting, *([task] if task else []))[:12]
+
+    def phases(self) -> list[Phase]:
+        return phases_of(self.settings, self.task)
 
 
-def encode_members(members: Sequence[Member]) -> bytes:
-    groups: dict[str, Weights] = {}
-    for number, member in enumerate(members):
-        if member.net0 is not None:
-            groups[f"{number}.net0"] = member.net0
-        groups |= {f"{number}.best{rank}": state for rank, state in enumerate(member.checkpoints)}
+def group_name(member: int, phase: str, rank: int) -> str:
+    """The name of one network among a model's weights."""
+    return f"{member}.net0" if phase == "net0" else f"{member}.best{rank}"
+
+
+def encode_members(members: Sequence[Member], phases: Sequence[Phase]) -> bytes:
+    groups = {
+        group_name(number, phase.name, rank): state
+        for number, member in enumerate(members)
+        for phase, checkpoints in zip(phases, member, strict=True)
+        for rank, state in enumerate(checkpoints)
+    }
     return weights.encode(groups)
 
 
@@ -78,7 +86,10 @@ def read_description(folder: str) -> ModelDescription:
     if isinstance(version, int) and version > FORMAT:
         raise InputError(f"{path} has model format {version}, and this omtseg reads up to {FORMAT}. Upgrade omtseg.")
     try:
-        return ModelDescription.model_validate({**values, "settings": stored_settings(values["settings"])})
+        settings = stored_settings(values["settings"])
+        if values.get("format", 1) == 1:
+            values["task"] = first_release_task(values["labels"], settings.data.modalities or ())
+        return ModelDescription.model_validate({**values, "format": FORMAT, "settings": settings})
     except (ValidationError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} does not describe a model. Copy it again from its source. {error}") from None
 
@@ -88,8 +99,12 @@ def read_members(folder: str, description: ModelDescription) -> list[Member]:
 
 
 def decode_members(groups: Mapping[str, Weights]) -> list[Member]:
-    count = len({name.partition(".")[0] for name in groups})
-    return [Member(groups.get(f"{number}.net0"), ranked(groups, f"{number}.")) for number in range(count)]
+    members: list[Member] = []
+    for number in range(len({name.partition(".")[0] for name in groups})):
+        net0 = groups.get(group_name(number, "net0", rank=0))
+        main = ranked(groups, f"{number}.")
+        members.append([main] if net0 is None else [[net0], main])
+    return members
 
 
 def ranked(groups: Mapping[str, Weights], prefix: str = "") -> list[Weights]:

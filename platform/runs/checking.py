@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
-from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.content import content_key, etag_key
-from omtseg.data.find.files import CaseFiles
-from omtseg.data.find.options import ReadOptions
-from omtseg.data.survey import CaseSummary, find_duplicates, survey_case
-from omtseg.errors import InputError
+from omtseg.data.find.files import CaseFiles, Found
+from omtseg.data.survey import CaseSummary, find_duplicates, hold_binary_masks, survey_case
+from omtseg.errors import Failure, InputError
 
 DIGEST_THREADS = 16
 
@@ -43,24 +41,18 @@ class Cache(Protocol):
 @dataclass(frozen=True)
 class CheckedData:
     entries: list[CheckedCase]
-    problems: list[dict[str, str]]  # each with `case` and `message`
+    problems: list[Failure]
     duplicates: list[list[str]]
     notes: list[str]  # about files that were passed over, or chosen among several
+    sequences: tuple[str, ...]
 
 
 def version_of(files: CaseFiles) -> str:
     return etag_key(files, with_label=True) or content_key(files, with_label=True)
 
 
-def check_cases(
-    data: str,
-    reading: ReadOptions = ReadOptions(),
-    modalities: Sequence[str] = GLIOMA_SEQUENCES,
-    *,
-    cache: Cache | None = None,
-) -> CheckedData:
-    """List the cases in `data` and every problem. With a `cache`, cases get keys, and none is read twice."""
-    found = reading.find(data, modalities)
+def check_cases(found: Found, cache: Cache | None = None) -> CheckedData:
+    """Read the cases, and list every problem. With a `cache`, cases get keys, and none is read twice."""
     versions = dict.fromkeys((files.name for files in found.cases), "")
     results: dict[str, Surveyed] = {}
     if cache is not None:
@@ -70,7 +62,7 @@ def check_cases(
             if (known := cache.get(versions[files.name])) and not (files.label_problem or files.twins):
                 results[files.name] = Surveyed(known.key, known.summary.model_copy(update={"name": files.name}))
     new = [(files, versions[files.name]) for files in found.cases if files.name not in results]
-    survey = partial(_survey, modalities=modalities)
+    survey = partial(_survey, modalities=found.sequences)
     for result in fan_out(survey, new, "Checking", seconds_each=0.15, lost=lambda case: _unread(case[0], LOST)):
         results[result.summary.name] = result
         if cache is not None and result.key and not result.summary.problems:
@@ -82,9 +74,24 @@ def check_cases(
         )
         for files in found.cases
     ]
-    problems = [{"case": problem.case, "message": problem.message} for problem in found.problems]
-    problems += [{"case": entry.files.name, "message": text} for entry in entries for text in entry.summary.problems]
-    return CheckedData(entries, problems, find_duplicates(entry.summary for entry in entries), found.notes)
+    if not any(files.trust for files in found.cases) and hold_binary_masks(entry.summary for entry in entries):
+        entries = list(map(_refused_as_binary, entries))
+    problems = [Failure(case=problem.case, message=problem.message) for problem in found.problems]
+    problems += [Failure(case=entry.files.name, message=text) for entry in entries for text in entry.summary.problems]
+    duplicates = find_duplicates(entry.summary for entry in entries)
+    return CheckedData(entries, problems, duplicates, notes=found.notes, sequences=found.sequences)
+
+
+def _refused_as_binary(case: CheckedCase) -> CheckedCase:
+    summary = case.summary
+    if not any(summary.class_ml.values()):
+        return case
+    problem = (
+        f"{summary.name}: {case.files.label} holds only the value 1, and no label here has another, so these seem to "
+        f"be binary masks and not {summary.scheme}. Use --labels binary. If the scheme is right, pass --trust-names."
+    )
+    update = {"problems": [*summary.problems, problem], "region_ml": None, "review_reasons": []}
+    return replace(case, summary=summary.model_copy(update=update))
 
 
 def _version_if_readable(files: CaseFiles) -> str:

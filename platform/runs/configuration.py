@@ -9,15 +9,24 @@ from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
+from omtseg.models.devices import usable_gpus
+from omtseg.models.networks import require_trusted
 
 
 @dataclass(frozen=True)
 class Configuration:
-    """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys."""
+    """`--preset`, `--config` and `--set`. Overrides are `KEY=VALUE` strings, or a mapping of dotted keys.
+
+    `trust_code` allows a network class that is named only by a stored run or model, or by a space, to be imported.
+
+    Example:
+        Configuration("cpu", overrides={"train.epochs": 50})
+    """
 
     preset: str | None = None
     config: str | None = None
     overrides: Sequence[str] | Mapping[str, Any] = field(default_factory=tuple)
+    trust_code: bool = False
 
     def resolve(self, base: Settings | None = None, over_preset: Mapping[str, Any] | None = None) -> Settings:
         """A named preset with `over_preset`, or else `base`, or else this machine's; then the file and overrides."""
@@ -29,9 +38,11 @@ class Configuration:
             base = layers.preset(_default_preset())
         return layers.apply(base, values, overrides)
 
-    def names(self, network: str) -> bool:
-        """Whether the user wrote this network's name. That is consent to import it; a stored name is not."""
-        return any(layers.flatten(layer).get("network.name") == network for layer in self._layers())
+    def require_trusted(self, settings: Settings) -> None:
+        """Refuse to import a network unless the user consents. Writing its name is consent; a stored name is not."""
+        name = settings.network.name
+        written = any(layers.flatten(layer).get("network.name") == name for layer in self._layers())
+        require_trusted(name, self.trust_code or written)
 
     def _layers(self) -> tuple[dict[str, Any], Mapping[str, Any]]:
         values: dict[str, Any] = {}
@@ -46,6 +57,4 @@ class Configuration:
 def _default_preset() -> str:
     if connection.on_cluster():
         raise InputError("On a cluster, whose head may have no GPU, the preset must be named: add --preset gpu or cpu.")
-    from omtseg.models.devices import usable_gpus  # it imports PyTorch
-
     return "gpu" if usable_gpus() else "cpu"

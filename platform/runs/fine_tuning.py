@@ -1,8 +1,13 @@
 """What a run takes from the model that it fine-tunes."""
 
+from dataclasses import dataclass
+
 from omtseg import storage
 from omtseg.config import layers
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.config.settings import Settings
+from omtseg.config.task import Task
+from omtseg.data.find.options import ReadOptions
 from omtseg.errors import InputError
 from omtseg.models.saved import ModelDescription, read_description
 from omtseg.runs.configuration import Configuration
@@ -10,11 +15,17 @@ from omtseg.runs.folder import PLACEMENT_KEYS, Run
 
 FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
 # What a fine-tuned model takes from its start. The first group cannot change, because the weights depend on it.
-FIXED_BY_INIT = ("data.", "network.", "view.name", "view.phases", "view.spacing_mm", "net0.regions")
+FIXED_BY_INIT = ("data.scaling", "network.", "view.name", "view.phases", "view.spacing_mm", "net0.regions")
 INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas")
 
 
-def starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, ModelDescription]:
+@dataclass(frozen=True)
+class StartingModel:
+    folder: str
+    description: ModelDescription
+
+
+def starting_model(run: Run, init: str, earlier_id: str | None) -> StartingModel:
     if init.rstrip("/") == run.path("model"):
         raise InputError(f"{init} is this run's own model. Fine-tune it into a new RUN folder.")
     model = read_description(init)
@@ -24,14 +35,15 @@ def starting_model(run: Run, init: str, earlier_id: str | None) -> tuple[str, Mo
         and model.id != earlier_id
         and storage.exists(kept := storage.join(storage.parent(init), "models", earlier_id))
     ):
-        return kept, read_description(kept)
-    return init, model
+        return StartingModel(kept, read_description(kept))
+    return StartingModel(init, model)
 
 
 def fine_tuning_settings(run: Run, configuration: Configuration, model: ModelDescription) -> Settings:
     """The model's settings with gentler rates. A preset may bring its schedule, but not its preprocessing."""
     own = model.settings
     inherited = {key: value for key, value in layers.flatten(own.model_dump()).items() if key.startswith(INHERITED)}
+    inherited["data.modalities"] = None  # not a preset's: `fine_tuning_sequences` chooses them
     inherited["train.learning_rate"] = FINE_TUNING_RATE * own.train.learning_rate
     inherited["net0.learning_rate"] = FINE_TUNING_RATE * own.net0.learning_rate
     # The split and the workers belonged to the earlier study.
@@ -42,3 +54,10 @@ def fine_tuning_settings(run: Run, configuration: Configuration, model: ModelDes
     if fixed := [key for key in layers.differences(own, settings) if key.startswith(FIXED_BY_INIT)]:
         raise InputError(f"Fine-tuning keeps the starting model's {', '.join(fixed)}. Leave that out of the settings.")
     return settings
+
+
+def fine_tuning_sequences(data: str, reading: ReadOptions, task: Task) -> tuple[str, ...]:
+    """The starting model's sequences, unless the data lack one of them or declare a further one."""
+    own = reading.find(data, None).sequences
+    adds_one = bool(set(own) - {*task.sequences, *GLIOMA_SEQUENCES})
+    return own if adds_one or not reading.find(data, task.sequences).cases else task.sequences

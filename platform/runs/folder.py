@@ -7,13 +7,16 @@ from typing import Any
 
 from omtseg import storage
 from omtseg.config import layers
+from omtseg.config.schemes import SCHEMES
 from omtseg.config.settings import Settings
 from omtseg.config.stored import stored_settings
+from omtseg.config.task import Task
+from omtseg.data.find.names import parse_channels
 from omtseg.data.find.options import ReadOptions
 from omtseg.errors import InputError
 from omtseg.storage.outputs import OutputFolder
 
-FORMAT = 1
+FORMAT = 2
 # These choose where and on what a run computes, not what it computes.
 PLACEMENT_KEYS = ("train.workers", "train.cpus", "train.device")
 
@@ -99,13 +102,35 @@ class Run:
                 f"{self.folder} is already split, with {before.split}. Keep those settings, or choose a new RUN."
             )
 
-    def remember(self, **options: Any) -> None:
-        """Store options that a later command need not repeat."""
+    def with_its_sequences(self, settings: Settings) -> Settings:
+        """Settings that leave the sequences open take those with which training began."""
+        before = self.settings() if self.record().get("training") else None
+        if before is None or settings.data.modalities is not None:
+            return settings
+        return layers.apply(settings, {"data.modalities": before.data.modalities})
+
+    def reading(self, given: ReadOptions) -> ReadOptions:
+        """What the user said about the files before holds until they say otherwise."""
+        record = self.record()
+        labels = record.get("labels")
+        return ReadOptions(
+            labels=given.task or (Task.model_validate(labels) if isinstance(labels, dict) else labels),
+            channels=given.channels or tuple(record.get("channels") or ()) or None,
+            trust=given.trust,
+        )
+
+    def is_of_first_release(self) -> bool:
+        """Whether its networks learned BraTS's three tissues whatever the labels held, as all did in format 1."""
+        return self.record().get("format") == 1 and storage.exists(self.path("networks"))
+
+    def remember(self, reading: ReadOptions | None = None, **facts: Any) -> None:
+        """Store what a later command need not repeat. A label file is stored whole, so it may move."""
         record = self.record() or {"format": FORMAT, "case_keys": "content", "training": False}
-        storage.write_json(self.path("run.json"), record | options)
-
-
-def remembered(reading: ReadOptions, record: dict[str, Any]) -> ReadOptions:
-    """What the user said about the files before holds until they say otherwise."""
-    channels = reading.channels or tuple(record.get("channels") or ()) or None
-    return ReadOptions(reading.labels or record.get("labels"), channels, reading.trust)
+        if not self.is_of_first_release():
+            record["format"] = FORMAT
+        if reading is not None:
+            task = reading.task
+            known = task is None or task == SCHEMES.get(task.name)
+            record["labels"] = task and (task.name if known else task.model_dump(mode="json"))
+            record["channels"] = parse_channels(reading.channels) if reading.channels else None
+        storage.write_json(self.path("run.json"), record | facts)

@@ -8,8 +8,8 @@ from omtseg import storage
 from omtseg.errors import InputError
 from omtseg.models import saved, weights
 from omtseg.report.progress import say
-from omtseg.runs.fitting import STAGE_FORMAT
 from omtseg.runs.folder import Run
+from omtseg.runs.network_job import STAGE_FORMAT
 
 
 def mend_network(run: Run, key: str) -> None:
@@ -52,6 +52,5 @@ def _published_networks(run: Run) -> Iterator[bytes]:
     for path in (path for folder in folders for path in storage.list_files(folder) if path.endswith(".safetensors")):
         with suppress(InputError):
             for member in saved.decode_members(weights.read(path)):
-                if member.net0 is not None:
-                    yield weights.encode({"best0": member.net0})
-                yield weights.encode({f"best{rank}": state for rank, state in enumerate(member.checkpoints)})
+                for checkpoints in member:
+                    yield weights.encode({f"best{rank}": state for rank, state in enumerate(checkpoints)})

@@ -9,9 +9,9 @@ from typing import Any
 
 from omtseg.cluster import connection
 from omtseg.cluster.fanout import LOST, Step, explain, fan_out, stream, uses_ray
+from omtseg.config.task import Task
 from omtseg.data.case import Case
 from omtseg.data.find.files import CaseFiles
-from omtseg.data.views import build_view
 from omtseg.infer.inference import Inference
 from omtseg.infer.result import Segmentation, finish
 from omtseg.infer.segmenter import Segmenter
@@ -28,8 +28,7 @@ class Segmenting(ABC):
     model: str
     description: ModelDescription
     device: str
-    trust_code: bool
-    labels: str | None
+    written: Task  # the task in which masks are written
 
     @abstractmethod
     def begin(self, files: CaseFiles) -> tuple[Case, Any] | Row:
@@ -40,7 +39,7 @@ class Segmenting(ABC):
 
     def rows(self, cases: Sequence[CaseFiles], description: str) -> Iterator[Row]:
         settings = self.description.settings
-        view, predict = build_view(settings), settings.predict
+        view, predict = self.description.phases()[-1].view, settings.predict
         passes = self.description.members * predict.checkpoints * predict.orientations * predict.maps
         seconds_each = 0.5 + passes * (0.02 if view.magnifies and view.side <= 64 else 1.0)
         lost = partial(_failed, message=LOST)
@@ -61,11 +60,11 @@ class Segmenting(ABC):
         return stream([*steps, Step(partial(job._advance, "finish"))], cases, description, lost=lost)
 
     def segmenter(self) -> Segmenter:
-        return _loaded(self.model, self.description.model_dump_json(), self.device, self.trust_code)
+        return _loaded(self.model, self.description.model_dump_json(), self.device)
 
     def _whole(self, files: CaseFiles) -> Row:
         state = self._open(files, device=str(self.segmenter().device))
-        for step in ["project", "forward"] * build_view(self.description.settings).phases + ["finish"]:
+        for step in ["project", "forward"] * len(self.description.phases()) + ["finish"]:
             state = self._advance(step, state)
         assert isinstance(state, dict)
         return state
@@ -76,8 +75,8 @@ class Segmenting(ABC):
             begun = self.begin(files)
             if isinstance(begun, dict):
                 return begun
-            work = Inference.start(begun[0], self.description.settings, self.description.members, device)
-            return _State(files, work, begun[1], time.monotonic() - started)
+            inference = Inference.start(begun[0], self.description.phases(), self.description.members, device)
+            return _State(files, inference, begun[1], time.monotonic() - started)
         except Exception as error:  # one bad case never stops a batch
             return _blamed(files, error)
 
@@ -88,10 +87,13 @@ class Segmenting(ABC):
         started = time.monotonic()
         try:
             if step == "finish":
-                result = finish(state.work, self.description, self.labels)
+                result = finish(state.inference, self.description, self.written)
                 result.row["seconds"] = round(state.seconds + time.monotonic() - started, 2)
                 return self.end(result, state.carried)
-            segmenter.forward(state.work) if segmenter else state.work.project()
+            if segmenter:
+                segmenter.forward(state.inference)
+            else:
+                state.inference.project()
         except Exception as error:
             return _blamed(state.files, error)
         state.seconds += time.monotonic() - started
@@ -101,7 +103,7 @@ class Segmenting(ABC):
 @dataclass
 class _State:
     files: CaseFiles
-    work: Inference
+    inference: Inference
     carried: Any
     seconds: float
 
@@ -118,7 +120,7 @@ def _failed(files: CaseFiles, message: str) -> Row:
 
 
 @lru_cache(maxsize=1)
-def _loaded(folder: str, description_json: str, device: str, trust_code: bool) -> Segmenter:
+def _loaded(folder: str, description_json: str, device: str) -> Segmenter:
     """Each process loads the networks once."""
     description = ModelDescription.model_validate_json(description_json)
-    return Segmenter(description, read_members(folder, description), device, trust_code=trust_code)
+    return Segmenter(description, read_members(folder, description), device)

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omtseg import storage
-from omtseg.config.settings import Schedule, Settings
-from omtseg.data.views import build_view
+from omtseg.models.phase import Phase
 from omtseg.training.samples import fresh_sample
 from omtseg.training.shard_cache import read_cached
 from omtseg.training.shards import DamagedShardError, Sample
@@ -21,45 +20,43 @@ from omtseg.training.shards import DamagedShardError, Sample
 
 class Batch(NamedTuple):
     images: Tensor  # (B, *spatial, C) float16
-    depths: Tensor  # (B, *spatial) uint8
+    labels: Tensor  # (B, *spatial) uint8 class indices
     seeds: list[int]  # one for each sample's augmentation
 
 
 @dataclass(frozen=True)
 class Feed:
-    settings: Settings
-    schedule: Schedule
-    gammas: tuple[float, ...]
+    phase: Phase
     shards: tuple[str, ...]
     cache: str  # a local folder for copies of remote shards
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.shards) * self.schedule.samples_per_case / self.schedule.batch)
+        return math.ceil(len(self.shards) * self.phase.schedule.samples_per_case / self.phase.schedule.batch)
 
     def batches(self, steps: Iterable[int], rank: int = 0, world: int = 1) -> Iterator[Batch]:
         """One worker's share of each step's batch."""
-        view, seed = build_view(self.settings), self.settings.train.seed
-        share = self.schedule.batch // world
+        view, seed = self.phase.view, self.phase.seed
+        share = self.phase.schedule.batch // world
         held: tuple[int, Sample] = (-1, {})
         for step in steps:
-            images, depths, seeds = [], [], []
-            first = step * self.schedule.batch + rank * share
+            images, labels, seeds = [], [], []
+            first = step * self.phase.schedule.batch + rank * share
             for position in range(first, first + share):
                 if held[0] != (read := position // view.draws_per_read):
                     lap, place = divmod(read, len(self.shards))
                     case = int(_order(seed, lap, len(self.shards))[place])
                     # Each lap shows a case's next variant.
                     sample = self.read(self.shards[case], lap + case)
-                    if self.settings.train.fresh_views:
-                        sample = fresh_sample(view, sample, self.gammas, np.random.default_rng([seed, 1, read]))
+                    if self.phase.sampling.fresh_views:
+                        sample = fresh_sample(self.phase, sample, np.random.default_rng([seed, 1, read]))
                     held = (read, sample)
                 rng = np.random.default_rng([seed, 2, position])
-                image, depth = view.draw(held[1]["image"].movedim(-1, 0), held[1]["depth"], rng)
+                image, sample_labels = view.draw(held[1]["image"].movedim(-1, 0), held[1]["labels"], rng)
                 images.append(image.movedim(0, -1))
-                depths.append(depth)
+                labels.append(sample_labels)
                 seeds.append(int(rng.integers(2**31)))
-            yield Batch(torch.stack(images), torch.stack(depths), seeds)
+            yield Batch(torch.stack(images), torch.stack(labels), seeds)
 
     def read(self, shard: str, index: int = 0) -> Sample:
         """One sample. A damaged shard is removed, which tells the run to write it again."""

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omtseg.data.labels import REGIONS
-from omtseg.data.views import View, build_view
+from omtseg.data.labels import by_region, in_region
 from omtseg.metrics.overlap import Overlap
 from omtseg.models.assembly import Network
 from omtseg.models.distributed import gathered, rank_and_world
+from omtseg.models.phase import Phase
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Batch
 from omtseg.training.optimisers import learning_rate
@@ -27,45 +27,32 @@ STEPS_BETWEEN_CLOCKS = 10  # workers must agree on the time, which costs a messa
 LoadSample = Callable[[], Mapping[str, Tensor]]
 
 
-def nested_depth(probabilities: Tensor, brain: Tensor) -> Tensor:
-    """Labels from (R, I, J, K): outside WT is background, else outside TC is oedema, else outside ET is necrosis."""
-    inside = brain.clone()
-    depth = torch.zeros_like(brain, dtype=torch.uint8)
-    for probability in probabilities:
-        depth += inside.logical_and_(probability >= 0.5)
-    return depth
-
-
-def region_dice(depth: Tensor, truth: Tensor, truth_voxels: Sequence[int]) -> list[float]:
-    """Dice of each region. `truth_voxels` counts the whole label, including any of it outside the crop."""
-    scores = []
-    for region, voxels in enumerate(truth_voxels):
-        scores.append(replace(Overlap.of(depth > region, truth > region), true=voxels).dice)
-    return scores
-
-
-def validate(network: Network, view: View, cases: Sequence[LoadSample], device: torch.device) -> list[float]:
-    """Mean Dice of each region. Workers share out the cases, and none is dropped."""
+def validate(network: Network, phase: Phase, cases: Sequence[LoadSample], device: torch.device) -> list[float]:
+    """Mean Dice of each of the phase's regions. Workers share out the cases, and none is dropped."""
     rank, world = rank_and_world()
+    view = phase.view
     network.eval()
-    scores = {}
+    scores: dict[int, list[float]] = {}
     for index in range(rank, len(cases), world):
         sample = {name: tensor.to(device) for name, tensor in cases[index]().items()}
         cube = view.infer(network.probabilities, sample["image"].movedim(-1, 0), network.stride)
-        depth = nested_depth(view.restore(sample).to_brain(cube), sample["brain"])
-        scores[index] = region_dice(depth, sample["truth"], sample["region_voxels"].tolist()[: network.regions])
+        masks = phase.region_masks(view.restore(sample).to_brain(cube), sample["brain"])
+        true_voxels = by_region(sample["class_voxels"].tolist(), phase.task)  # with any that lie outside the crop
+        scores[index] = [
+            replace(Overlap.of(mask, in_region(sample["truth"], indices)), true=true_voxels[region]).dice
+            for mask, region, indices in zip(masks, phase.regions, phase.region_classes, strict=True)
+        ]
     everyone = {index: row for share in gathered(scores) for index, row in share.items()}
     return [sum(column) / len(cases) for column in zip(*(everyone[index] for index in sorted(everyone)), strict=True)]
 
 
-def fit(
+def train_network(
     trainer: Trainer,
     batches_from: Callable[[int], Iterator[Batch]],
     steps_per_epoch: int,
     validation: Sequence[LoadSample],
     checkpoint: str,
     *,
-    select: bool = True,
     until: float = 1.0,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> bool:
@@ -73,7 +60,6 @@ def fit(
 
     Args:
         batches_from: gives this worker's batches from a step onward.
-        select: keep the weights that validate best. Otherwise, or with no validation cases, keep the last.
         until: pause after this share of the schedule.
     """
     leader = rank_and_world()[0] == 0
@@ -106,7 +92,7 @@ def fit(
             continue
         progress.seconds = gathered(time.monotonic() - started)[0]
         if epoch_ended:
-            _end_epoch(trainer, steps_per_epoch, rate, validation, select, until)
+            _end_epoch(trainer, steps_per_epoch, rate, validation, until)
         if progress.seconds - saved_at >= CHECKPOINT_SECONDS or reached(until):
             saved_at = progress.seconds
             state = trainer.checkpoint()  # on every worker, so that all of them stop if it is not finite
@@ -118,7 +104,7 @@ def fit(
 
 
 def _end_epoch(
-    trainer: Trainer, steps_per_epoch: int, rate: float, validation: Sequence[LoadSample], select: bool, until: float
+    trainer: Trainer, steps_per_epoch: int, rate: float, validation: Sequence[LoadSample], until: float
 ) -> None:
     progress, schedule = trainer.progress, trainer.schedule
     epoch = progress.step // steps_per_epoch
@@ -131,14 +117,19 @@ def _end_epoch(
     progress.history.append(row)
     progress.loss_sum = 0.0
 
-    due = epoch * trainer.settings.train.validations // progress.epochs
+    due = epoch * trainer.phase.validations // progress.epochs
     scheduled = due > progress.validations or epoch == progress.epochs
     dice = []
     if validation and (scheduled or epoch >= until * progress.epochs):
-        dice = validate(trainer.network, build_view(trainer.settings), validation, trainer.device)
-        row |= {f"dice_{region}": score for region, score in zip(REGIONS, dice, strict=False)}
+        dice = validate(trainer.network, trainer.phase, validation, trainer.device)
+        row |= {f"dice_{region}": score for region, score in zip(trainer.phase.regions, dice, strict=True)}
         row["dice"] = sum(dice) / len(dice)
     if scheduled:
         progress.validations = due
         parts = len(trainer.network.parts)
-        trainer.offer([epoch] * parts if not (dice and select) else dice if parts > 1 else [row["dice"]])
+        if not (dice and trainer.phase.selects_by_validation):
+            trainer.offer([epoch] * parts)  # the latest weights rank first
+        elif parts > 1:
+            trainer.offer(dice)  # each part is judged by its own region
+        else:
+            trainer.offer([row["dice"]])

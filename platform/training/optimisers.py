@@ -30,7 +30,7 @@ class _Float32Muon(torch.optim.Muon):
 
     def step(self, closure: Any = None) -> Any:
         with _Float32Products():
-            return super().step(closure)
+            return super().step(closure)  # type: ignore[no-untyped-call]
 
 
 class Optimiser:

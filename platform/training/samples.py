@@ -9,8 +9,9 @@ from torch import Tensor
 
 from omtseg.data.case import Case
 from omtseg.data.scan import Scan, packed
-from omtseg.data.views import Placement, View
+from omtseg.data.views import Placement
 from omtseg.data.views.affine import rotation_by
+from omtseg.models.phase import Phase
 from omtseg.training.shards import Sample
 
 MISSED_SHARE = 0.08  # of varied samples pretend that Net0 found nothing
@@ -33,67 +34,71 @@ def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.rand
 
 
 def training_sample(
-    view: View, scan: Scan, depth: Tensor, located: Tensor | None, gamma: float, rng: np.random.Generator | None
+    phase: Phase, scan: Scan, labels: Tensor, located: Tensor | None, gamma: float, rng: np.random.Generator | None
 ) -> Sample:
-    """One sample. `located` is Net0's probability in phase II. With `rng`, its mask and the pose are varied."""
-    tumour = None if located is None else located >= view.settings.net0.threshold
-    rotation = None
+    """One sample. `located` is the probability from the phase before. With `rng`, its mask and the pose are varied."""
+    tumour, rotation = _tumour(phase, located), None
     if rng is not None:
         if located is not None:
             tumour = varied_tumour(located, scan.spacing_mm, rng)
-        if limit := view.settings.view.rotation_degrees:
+        if limit := phase.sampling.rotation_degrees:
             axis = rng.normal(size=3)
             rotation = rotation_by(list(axis / np.linalg.norm(axis) * limit * rng.random() ** (1 / 3)))
-    placement = view.place(scan, tumour, gamma, rotation)
-    return {"image": _stored_image(placement, scan), "depth": placement.to_cube(depth)}
+    placement = phase.view.place(scan, tumour, gamma, rotation)
+    return {"image": _stored_image(placement, scan), "labels": placement.to_cube(labels)}
 
 
-def variants(view: View, gammas: Sequence[float], *, focused: bool) -> list[float]:
+def variants(phase: Phase) -> list[float]:
     """The γ of each stored sample. Samples that could not differ are stored once."""
-    if focused or view.settings.view.rotation_degrees:
-        return list(gammas) * view.settings.view.copies
-    return list(gammas if view.uses_gamma else gammas[:1])
+    sampling = phase.sampling
+    if sampling.tumour_threshold is not None or sampling.rotation_degrees:
+        return list(sampling.gammas) * sampling.copies
+    return list(sampling.gammas if phase.view.uses_gamma else sampling.gammas[:1])
 
 
-def fresh_sample(view: View, cached: Sample, gammas: Sequence[float], rng: np.random.Generator) -> Sample:
-    """A new map of a cached case, with γ anywhere in the range of `gammas`."""
+def fresh_sample(phase: Phase, cached: Sample, rng: np.random.Generator) -> Sample:
+    """A new map of a cached case, with γ anywhere in the range of the phase's."""
     i, j, k = cached["spacing_mm"].tolist()
     scan = Scan(cached["image"].movedim(-1, 0).float().contiguous(), cached["brain"], cached["guide"], (i, j, k))
-    return training_sample(
-        view, scan, cached["depth"], cached.get("located"), rng.uniform(min(gammas), max(gammas)), rng
-    )
+    gamma = rng.uniform(min(phase.sampling.gammas), max(phase.sampling.gammas))
+    return training_sample(phase, scan, cached["labels"], cached.get("located"), gamma, rng)
 
 
 def training_samples(
-    view: View, scan: Scan, case: Case, located: Tensor | None, gammas: Sequence[float], seed: int
+    phase: Phase, scan: Scan, case: Case, located: Tensor | None, seed: int
 ) -> Iterator[tuple[float, Sample]]:
     """`view.copies` samples for each γ. The first is as prediction would see it, and the others are varied.
 
     With `train.fresh_views` it is the case itself instead, from which `fresh_sample` draws.
     """
-    assert case.depth is not None
-    depth = torch.from_numpy(case.depth)
-    if view.settings.train.fresh_views:
-        cached = {"image": packed(scan.image).movedim(0, -1), "brain": scan.brain, "guide": scan.guide, "depth": depth}
-        cached["spacing_mm"] = torch.tensor(scan.spacing_mm)
+    assert case.labels is not None
+    labels = torch.from_numpy(case.labels)
+    if phase.sampling.fresh_views:
+        cached = {"image": packed(scan.image).movedim(0, -1), "brain": scan.brain, "guide": scan.guide}
+        cached |= {"labels": labels, "spacing_mm": torch.tensor(scan.spacing_mm)}
         yield math.nan, cached if located is None else {**cached, "located": located.half()}
         return
-    for index, gamma in enumerate(variants(view, gammas, focused=located is not None)):
+    for index, gamma in enumerate(variants(phase)):
         rng = np.random.default_rng([seed, index]) if index else None
-        yield gamma, training_sample(view, scan, depth, located, gamma, rng)
+        yield gamma, training_sample(phase, scan, labels, located, gamma, rng)
 
 
-def validation_sample(view: View, scan: Scan, case: Case, located: Tensor | None, gamma: float) -> Sample:
+def validation_sample(phase: Phase, scan: Scan, case: Case, located: Tensor | None) -> Sample:
     """The input that prediction would see, with the way back and the truth on the scan's own grid."""
-    assert case.depth is not None
-    placement = view.place(scan, None if located is None else located >= view.settings.net0.threshold, gamma)
+    assert case.labels is not None
+    placement = phase.view.place(scan, _tumour(phase, located), phase.sampling.predict_gamma)
     return {
         "image": _stored_image(placement, scan),
         "brain": scan.brain,
-        "truth": torch.from_numpy(case.depth),
-        "region_voxels": torch.tensor(case.region_voxels),
+        "truth": torch.from_numpy(case.labels),
+        "class_voxels": torch.tensor(case.class_voxels),
         **placement.state(),
     }
+
+
+def _tumour(phase: Phase, located: Tensor | None) -> Tensor | None:
+    threshold = phase.sampling.tumour_threshold
+    return None if located is None or threshold is None else located >= threshold
 
 
 def _stored_image(placement: Placement, scan: Scan) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from omtseg import storage
 from omtseg.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 _VERSION_KEY = b"omtseg_shard_format"
 _SCHEMA = pa.schema([("gamma", pa.float32()), ("tensors", pa.large_binary())], {_VERSION_KEY: str(FORMAT)})
 
@@ -72,4 +72,15 @@ def _opened(path: str) -> Iterator[pq.ParquetFile]:
 
 def _row(file: pq.ParquetFile, index: int) -> dict[str, Tensor]:
     row = file.read_row_group(index, ["tensors"], use_threads=False)
-    return safetensors.torch.load(row["tensors"][0].as_py())
+    sample = safetensors.torch.load(row["tensors"][0].as_py())
+    return _from_format_1(sample) if int(file.schema_arrow.metadata[_VERSION_KEY]) == 1 else sample
+
+
+def _from_format_1(sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Its `depth` is the class index of BraTS's three tissues, and it counts voxels by their nested regions."""
+    if "depth" in sample:
+        sample["labels"] = sample.pop("depth")
+    if "region_voxels" in sample:
+        nested = sample.pop("region_voxels")
+        sample["class_voxels"] = -nested.diff(append=nested.new_zeros(1))
+    return sample

@@ -10,11 +10,11 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import clip_grad_norm_
 
-from omtseg.config.settings import Schedule, Settings
 from omtseg.errors import OmtsegError
 from omtseg.models import weights
-from omtseg.models.assembly import Network, Weights, build_loss
+from omtseg.models.assembly import Network, Weights
 from omtseg.models.distributed import rank_and_world, replicated
+from omtseg.models.phase import Phase
 from omtseg.training.augment import augment
 from omtseg.training.checkpoints import Checkpoint
 from omtseg.training.feed import Batch
@@ -48,29 +48,24 @@ class Progress:
 class Trainer:
     """One network, its optimiser and its best weights so far."""
 
-    def __init__(
-        self, settings: Settings, device: torch.device, *, net0: bool, trust_code: bool, start: Weights | None = None
-    ) -> None:
-        torch.manual_seed(settings.train.seed)
-        self.settings = settings
+    def __init__(self, phase: Phase, device: torch.device) -> None:
+        torch.manual_seed(phase.seed)
+        self.phase = phase
         self.device = device
-        self.schedule: Schedule = settings.net0 if net0 else settings.train
-        self.network = Network(settings, net0=net0, trust_code=trust_code).to(device)
-        if start is not None:
-            self.network.start_from(start)
+        self.schedule = phase.schedule
+        self.network = Network(phase).to(device)
         self.replica = replicated(self.network, device)
-        self.loss = build_loss(settings, net0=net0)
+        self.loss = phase.loss()
+        self.channels_by_part = phase.channels_by_part
         self.optimiser = Optimiser(self.network, self.schedule)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.network.half_type(device) == torch.float16)
         self.progress = Progress(self.schedule.epochs, best_scores=[[] for _ in self.network.parts])
         self.best: list[list[Weights]] = [[] for _ in self.network.parts]
-        self.section = "net0" if net0 else "train"
-        self.keep = 1 if net0 else settings.train.keep_best
 
     def step(self, batch: Batch, rate: float) -> float:
         """Augment this worker's share of a batch, and take one step. Returns the whole batch's loss."""
-        samples = zip(batch.images.to(self.device), batch.depths.to(self.device), batch.seeds, strict=True)
-        images, depths = zip(*(augment(*sample, self.settings.augment) for sample in samples), strict=True)
+        samples = zip(batch.images.to(self.device), batch.labels.to(self.device), batch.seeds, strict=True)
+        images, label_maps = zip(*(augment(*sample, self.phase.augment) for sample in samples), strict=True)
         self._seed_dropout()
         self.network.train()
         # A small batch's statistics are not those that prediction uses, so the last epochs train with the latter.
@@ -79,11 +74,11 @@ class Trainer:
                 if isinstance(module, _BatchNorm):
                     module.eval()
         logits = self.replica(torch.stack(images).movedim(-1, 1))
-        depth = torch.stack(depths)
-        if len(self.network.parts) == 1:
-            loss = self.loss(logits, depth)
-        else:  # each binary part has a loss of its own, as if it were trained alone
-            loss = sum(self.loss(one, (depth > region).byte()) for region, one in enumerate(logits.split(1, 1)))
+        labels = torch.stack(label_maps)
+        # Each part has a loss of its own, as if it were trained alone.
+        logits_by_part = logits.split(1, 1) if len(self.network.parts) > 1 else [logits]
+        by_part = zip(logits_by_part, self.channels_by_part, strict=True)
+        loss = torch.stack([self.loss(own, labels, channels) for own, channels in by_part]).sum()
         self.network.zero_grad()
         self.scaler.scale(loss).backward()
         value = float(loss.detach())
@@ -107,7 +102,7 @@ class Trainer:
 
     def _seed_dropout(self) -> None:
         """Random layers follow the step and the worker, so a resumed run draws what an unbroken one would."""
-        entropy = [self.settings.train.seed, self.progress.step, rank_and_world()[0]]
+        entropy = [self.phase.seed, self.progress.step, rank_and_world()[0]]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
@@ -123,7 +118,7 @@ class Trainer:
     def _diverged(self, finding: str) -> DivergedError:
         return DivergedError(
             f"{finding} at step {self.progress.step}. Run the command again with a lower rate, such as "
-            f"--set {self.section}.learning_rate={self.schedule.learning_rate / 3:.2g}. The shards are kept."
+            f"--set {self.phase.section}.learning_rate={self.schedule.learning_rate / 3:.2g}. The shards are kept."
         )
 
     def _require_finite_weights(self) -> None:
@@ -140,7 +135,7 @@ class Trainer:
             state = part.state_dict(prefix=f"parts.{number}.")
             ranking.insert(place, score)
             kept.insert(place, {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()})
-            del ranking[self.keep :], kept[self.keep :]
+            del ranking[self.phase.keep_best :], kept[self.phase.keep_best :]
 
     def notes(self) -> list[str]:
         """What the user should know about this training. A float16 loss scale skips steps as a matter of course."""

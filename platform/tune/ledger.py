@@ -6,7 +6,6 @@ from typing import Any
 from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.settings import Settings
-from omtseg.data.labels import REGIONS
 from omtseg.errors import InputError
 from omtseg.report.progress import say
 from omtseg.report.watching import write_events
@@ -19,7 +18,8 @@ from omtseg.tune.trial import QUARTERS, Trial
 class Ledger:
     """Only the command's own process writes here. `key` names all that the trials' results depend on."""
 
-    def __init__(self, run: Run, key: str, search: Search, settings: Settings) -> None:
+    def __init__(self, run: Run, key: str, search: Search, settings: Settings, regions: tuple[str, ...]) -> None:
+        self.regions = regions
         self.run, self.key, self.search, self.settings = run, key, search, settings
         self._results = OutputFolder(run.folder)
         self.trials: list[Trial] = []
@@ -88,7 +88,7 @@ class Ledger:
             {"trial": trial.number, "status": trial.status, "dice": trial.dice, "epochs": len(trial.main_history)}
             | blanks
             | _shown(trial)
-            | {f"dice_{region}": trial.regions.get(region) for region in REGIONS}
+            | {f"dice_{region}": trial.regions.get(region) for region in self.regions}
             | {"message": trial.message}
             for trial in self.trials
         ]

@@ -4,19 +4,19 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from omtseg.cluster import connection
+from omtseg.cluster.launching import Workers
 from omtseg.config import layers
+from omtseg.config.schemes import task_key
 from omtseg.config.settings import Settings
 from omtseg.config.stored import hashed_values
 from omtseg.data.find.options import ReadOptions
-from omtseg.errors import InputError
+from omtseg.errors import Failure, InputError
 from omtseg.models.assembly import check_settings
 from omtseg.report import Status, recording
 from omtseg.report.progress import say
 from omtseg.runs.configuration import Configuration
-from omtseg.runs.fitting import capacity, check_workers
-from omtseg.runs.folder import PLACEMENT_KEYS, Run, remembered
-from omtseg.runs.preparing import check_disk
-from omtseg.runs.study import note, open_study, save_splits
+from omtseg.runs.folder import PLACEMENT_KEYS, Run
+from omtseg.runs.study import note, open_study, save_splits, with_sequences
 from omtseg.storage.keys import key_of
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.search import Search
@@ -32,7 +32,16 @@ class Tuned:
     rows: list[dict[str, Any]]  # of trials.csv
     swept: list[str]
     best: int | None  # the number of the trial in best.yaml
-    failures: list[dict[str, str]]  # the trials that failed
+    failures: list[Failure]  # the trials that failed
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    method: str | None = None  # grid, random or optuna. By default grid, if the space has one
+    trials: int | None = None  # by default the whole grid, or else 20
+    seed: int = 0
+    early_stopping: bool = True
+    at_once: int | None = None  # the most trials side by side. By default as many as the cluster can train, up to 8
 
 
 def tune(
@@ -42,29 +51,24 @@ def tune(
     configuration: Configuration = Configuration(),
     reading: ReadOptions = ReadOptions(),
     *,
-    search: str | None = None,
-    trials: int | None = None,
-    seed: int = 0,
-    early_stopping: bool = True,
-    at_once: int | None = None,
+    search: SearchOptions = SearchOptions(),
     skip_bad: bool = False,
-    trust_code: bool = False,
 ) -> Tuned:
-    """Write RUN/trials.csv and RUN/best.yaml. Running it again continues, and more `trials` extend it.
+    """Write RUN/trials.csv and RUN/best.yaml. Running it again continues, and more trials extend it.
 
-    Args:
-        space: a space file, or the name of a shipped one.
-        search: grid, random or optuna.
-        at_once: the most trials that run side by side. By default, as many as the cluster can train, up to 8.
+    `space` is a space file, or the name of a shipped one.
+
+    Example:
+        tune("data/train", "runs/sweep", "gamma", Configuration("cpu"), search=SearchOptions("random", trials=8)).best
     """
+    early_stopping, at_once = search.early_stopping, search.at_once
     run = Run(folder)
-    settings = configuration.resolve(run.settings())
-    reading = remembered(reading, run.record())
-    plan = Search.of(read_space(space), search, trials, seed)
+    settings = run.with_its_sequences(configuration.resolve(run.settings()))
+    reading = run.reading(reading)
+    plan = Search.of(read_space(space), search.method, search.trials, search.seed)
     if at_once is not None and at_once < 1:
         raise InputError(f"--at-once must be at least 1, not {at_once}.")
-    trust_code = trust_code or configuration.names(settings.network.name)
-    variants = _checked(settings, plan, trust_code)
+    variants = _checked(settings, plan, configuration)
     if run.record().get("init") or (run.read("splits.json") or {}).get("folds"):
         raise InputError(f"{run.folder} is fine-tuned or cross-validated, and a sweep is neither. Choose a new RUN.")
     run.check_split(settings)
@@ -73,20 +77,28 @@ def tune(
     connection.want_dashboard()
 
     with recording(run.folder, "tune", settings.model_dump(mode="json")) as status:
-        modalities = list(dict.fromkeys(name for variant in variants for name in variant.data.modalities))
-        widest = layers.apply(settings, {"data.modalities": modalities})
-        study = open_study(data, run, widest, reading, status, skip_bad=skip_bad, trust_code=trust_code)
+        if settings.data.modalities is None:
+            settings = with_sequences(settings, reading.find(data, None).sequences)
+        chosen = (variant.data.modalities or settings.data.modalities or () for variant in variants)
+        widest = with_sequences(settings, list(dict.fromkeys(name for sequences in chosen for name in sequences)))
+        study = open_study(data, run, widest, reading, status, skip_bad=skip_bad)
         if not study.validation(None):
             raise InputError("A sweep compares validation scores, and no case is held out. Raise split.validation.")
         save_splits(study)
-        run.remember(labels=reading.labels, channels=reading.channels)
+        run.remember(reading)
         key = key_of(
             FORMAT,
             {key: value for key, value in layers.flatten(hashed_values(settings)).items() if key not in PLACEMENT_KEYS},
-            [[(key, asdict(domain)) for key, domain in plan.space.domains.items()], plan.method, seed, early_stopping],
+            [
+                [(key, asdict(domain)) for key, domain in plan.space.domains.items()],
+                plan.method,
+                plan.seed,
+                early_stopping,
+            ],
             [[entry.key for entry in part(None)] for part in (study.training, study.validation)],
+            *([task] if (task := task_key(study.task)) else []),
         )
-        ledger = Ledger(run, key, plan, settings)
+        ledger = Ledger(run, key, plan, settings, study.task.region_names)
         try:
             if ledger.left:
                 _run(ledger, Experiment(study, settings, early_stopping), variants, at_once, status)
@@ -95,38 +107,34 @@ def tune(
                 ledger.write_tables()
                 ledger.write_history()
         failed = [trial for trial in ledger.trials if trial.status == "failed"]
-        failures = [{"case": f"trial {trial.number}", "message": trial.message} for trial in failed]
+        failures = [Failure(case=f"trial {trial.number}", message=trial.message) for trial in failed]
         status.failures += failures
         best = ledger.best()
         return Tuned(ledger.rows(), ledger.swept_keys(), best.number if best else None, failures)
 
 
-def _checked(settings: Settings, plan: Search, trust_code: bool) -> list[Settings]:
+def _checked(settings: Settings, plan: Search, configuration: Configuration) -> list[Settings]:
     """The settings of the trials that can be foreseen, and of the space's extremes. Any that cannot run is refused."""
     variants = []
     for values in {key_of(values): values for values in [*plan.foreseen(), *plan.space.extremes()]}.values():
         try:
             variant = layers.apply(settings, values)
-            check_settings(variant, trust_code=trust_code)
+            configuration.require_trusted(variant)
+            check_settings(variant)
         except InputError as error:
             point = ", ".join(f"{key}={value}" for key, value in values.items())
             raise InputError(f"The space holds a trial that cannot run ({point}). {error}") from None
         if variant.split != settings.split:
             raise InputError("A space cannot vary `split.` settings: trials must be scored on the same cases.")
-        check_workers(variant)
+        Workers.of(variant.train, variant.train).require_ray()
         variants.append(variant)
     return variants
 
 
 def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most: int | None, status: Status) -> None:
-    study, first = experiment.study, experiment.pipeline(ledger.search.propose([]))
-    cases = [*study.training(None), *study.validation(None)]
-    check_disk(study.run, first.settings, cases, int(not first.has_phase_two_shards()), status)
-    placements = {
-        (variant.train.workers, variant.train.cpus, variant.train.device, variant.train.max_minutes): variant
-        for variant in variants
-    }
-    room = min(map(capacity, placements.values()))
+    first = experiment.pipeline(ledger.search.propose([]))
+    first.check_disk(int(not first.has_last_shards()), status)
+    room = min(workers.capacity() for workers in {Workers.of(variant.train, variant.train) for variant in variants})
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")
     say(f"Curves for TensorBoard: {ledger.run.path('tensorboard')}")

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import OmtsegError
-from omtseg.runs.publishing import mean_scores, score_folds
+from omtseg.runs.held_out import failures_among, mean_scores, score_folds
 from omtseg.runs.stages import Pipeline
 from omtseg.runs.study import Study, listed, with_spacing
 from omtseg.storage import OutageError
@@ -66,10 +66,10 @@ class Experiment:
                 yield trial.model_copy()
             fold = pipeline.run()
             trial.history = pipeline.history()
-            rows = score_folds(self.study, pipeline.settings, [fold], self.study.validation(None), figures=False)
-            if unscored := [row for row in rows if "message" in row]:
+            scores = score_folds(self.study, pipeline.settings, [fold], self.study.validation(None), figures=False)
+            if unscored := failures_among(scores):
                 raise OmtsegError(f"{len(unscored)} validation case(s) could not be scored:{listed(unscored)}")
-            trial.status, trial.regions = "finished", mean_scores(rows).dice
+            trial.status, trial.regions = "finished", mean_scores([score.dice for score in scores]).dice
         except OutageError:
             raise  # every other trial would wait for it too
         except Exception as error:  # one failed trial never stops the rest

@@ -48,7 +48,7 @@ def block_means(volume: NDArray[Any], steps: Steps, background: Any = 0) -> NDAr
 
 
 def block_labels(labels: NDArray[np.uint8], steps: Steps) -> NDArray[np.uint8]:
-    """The commonest label of each block, once it is mostly labelled. Its first voxel breaks ties, so that none gains."""
+    """The commonest label of each block that is mostly labelled. Its first voxel breaks ties, so none gains."""
     first = labels[*(slice(None, None, step) for step in steps)]
     commonest, highest, labelled = np.zeros(first.shape, np.uint8), *np.zeros((2, *first.shape), np.float32)
     for label in range(1, int(labels.max()) + 1):

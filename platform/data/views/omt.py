@@ -6,28 +6,36 @@ from typing import Any
 
 from torch import Tensor
 
+from omtseg.config.settings import OmtSettings, Settings
 from omtseg.data.scan import Scan
 from omtseg.data.views.affine import AffineMap
-from omtseg.data.views.base import View
+from omtseg.data.views.base import CubeView
 from omtseg.omt import CubeMap, solve
 from omtseg.omt.density import dilate, tumour_density, whole_brain_density
 
 
-class OmtView(View):
-    magnifies = True
+class OmtView(CubeView):
     uses_gamma = True
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.own: OmtSettings = settings.omt
 
     @property
     def side(self) -> int:
-        return self.settings.omt.size
+        return self.own.size
+
+    @property
+    def placing_seconds(self) -> float:
+        return 2.0 if self.own.solver == "homotopy" else super().placing_seconds
 
     def identity(self, focused: bool) -> Any:
-        omt = self.settings.omt
+        omt = self.own
         phase_two = (omt.dilation, omt.blur, omt.refine) if focused else ()
         return (omt.size, omt.solver, omt.partitions, omt.mesh_mm, *phase_two)
 
     def place(self, scan: Scan, tumour: Tensor | None, gamma: float, rotation: Tensor | None = None) -> CubeMap:
-        omt = self.settings.omt
+        omt = self.own
         if tumour is None:
             region = None
             density = whole_brain_density(scan.equalised, scan.support, gamma)

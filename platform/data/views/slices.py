@@ -20,9 +20,9 @@ class SlicesView(PatchesView):
     def window(self) -> tuple[int, int, int]:
         return self.side, self.side, 1
 
-    def draw(self, image: Tensor, depth: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        image, depth = super().draw(image, depth, rng)
-        return image[..., 0], depth[..., 0]
+    def draw(self, image: Tensor, labels: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        image, labels = super().draw(image, labels, rng)
+        return image[..., 0], labels[..., 0]
 
     def infer(self, predict: Predictor, image: Tensor, stride: int) -> Tensor:
         _, rows, columns, _ = image.shape

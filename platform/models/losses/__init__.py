@@ -8,11 +8,12 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from omtseg.errors import InputError
+from omtseg.models.channels import Channels
 from omtseg.models.losses import cross_entropy, dice, focal, generalised_dice, tversky
-from omtseg.models.losses.comparison import Comparison, mean_over_ranks, region_probabilities
+from omtseg.models.losses.comparison import Comparison, mean_over_ranks
 from omtseg.models.losses.term import Term
 
-__all__ = ["TERMS", "Loss", "region_probabilities"]
+__all__ = ["TERMS", "Loss"]
 
 TERMS: dict[str, type[Term]] = {
     "dice": dice.Dice,
@@ -24,18 +25,13 @@ TERMS: dict[str, type[Term]] = {
 
 
 class Loss(nn.Module):
-    """Σ weight × term, from logits (B, K, *spatial) and uint8 depth labels (B, *spatial), computed in float32.
-
-    Not `exclusive`: K is 1 or 3 sigmoid regions, and region r is depth > r.
-    `exclusive`: a softmax over K = 4 classes (the depth itself) or K = 2 (depth > 0).
+    """Σ weight × term, from logits (B, K, *spatial) and uint8 class indices (B, *spatial), computed in float32.
 
     Under `torch.distributed` every rank must call the loss together, each on an equal share of the batch. All get
     the whole batch's value, and the gradients that DDP averages are those of a single process.
     """
 
-    def __init__(
-        self, weights: Mapping[str, float], options: Mapping[str, Mapping[str, float]], exclusive: bool
-    ) -> None:
+    def __init__(self, weights: Mapping[str, float], options: Mapping[str, Mapping[str, float]]) -> None:
         super().__init__()
         # Sorted, so that every rank adds the terms and communicates in one order.
         terms = {name: _build_term(name, options.get(name, {})) for name in sorted({*weights, *options})}
@@ -45,11 +41,10 @@ class Loss(nn.Module):
         self.terms = [(weights[name], term) for name, term in terms.items() if weights.get(name)]
         if not self.terms:
             raise InputError(f"every loss weight is 0: give a positive weight to one of {', '.join(TERMS)}")
-        self.exclusive = exclusive
 
-    def forward(self, logits: Tensor, depth: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, labels: Tensor, channels: Channels) -> Tensor:
         with torch.autocast(logits.device.type, enabled=False):
-            comparison = Comparison(logits, depth, self.exclusive)
+            comparison = Comparison(logits, labels, channels)
             return mean_over_ranks(torch.stack([weight * term(comparison) for weight, term in self.terms]).sum())
 
 

@@ -8,26 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from omtseg.models.channels import Channels
 from omtseg.models.distributed import rank_and_world
-
-
-def _check_channels(logits: Tensor, exclusive: bool) -> None:
-    allowed = (2, 4) if exclusive else (1, 3)
-    if logits.shape[1] not in allowed:
-        kind = "exclusive classes" if exclusive else "overlapping regions"
-        raise ValueError(f"{kind} need {allowed[0]} or {allowed[1]} channels of logits, not {logits.shape[1]}")
-
-
-def region_probabilities(logits: Tensor, exclusive: bool) -> Tensor:
-    """Turn logits (B, K, *spatial) into the float32 probabilities (B, 1 or 3, *spatial) of WT, or of WT, TC and ET.
-
-    With exclusive classes, region r is the event depth > r: its probability is the sum over the deeper classes.
-    """
-    _check_channels(logits, exclusive)
-    if not exclusive:
-        return logits.float().sigmoid()
-    deepest_first = logits.float().softmax(1)[:, 1:].flip(1)
-    return deepest_first.cumsum(1).flip(1).clamp(max=1)
 
 
 def mean_over_ranks(local: Tensor) -> Tensor:
@@ -52,31 +34,22 @@ class Sums(NamedTuple):
 
 
 class Comparison:
-    """Logits (B, K, *spatial) against depth labels (B, *spatial), flattened to V voxels and held in float32."""
+    """Logits (B, K, *spatial) against class indices (B, *spatial), flattened to V voxels and held in float32."""
 
-    def __init__(self, logits: Tensor, depth: Tensor, exclusive: bool) -> None:
-        _check_channels(logits, exclusive)
-        if depth.shape != logits.shape[:1] + logits.shape[2:]:
-            raise ValueError(f"labels of shape {tuple(depth.shape)} do not fit logits of shape {tuple(logits.shape)}")
-        self.exclusive = exclusive
+    def __init__(self, logits: Tensor, labels: Tensor, channels: Channels) -> None:
+        if logits.shape[1] != len(channels):
+            raise ValueError(f"the task needs {len(channels)} channels of logits, not {logits.shape[1]}")
+        if labels.shape != logits.shape[:1] + logits.shape[2:]:
+            raise ValueError(f"labels of shape {tuple(labels.shape)} do not fit logits of shape {tuple(logits.shape)}")
+        self.exclusive = channels.exclusive
         # Sums over voxels vectorise only when voxels are the innermost axis.
         self.logits_BKV = logits.contiguous().flatten(2).float()
-        self.depth_B1V = depth.flatten(1).unsqueeze(1)
+        self.targets_BKV = channels.targets(labels.flatten(1))
 
     @property
     def tumour_channels(self) -> slice:
         """The channels other than background."""
         return slice(1 if self.exclusive else 0, None)
-
-    @cached_property
-    def targets_BKV(self) -> Tensor:
-        """1 where the voxel belongs to the channel's class or region, else 0."""
-        channels = self.logits_BKV.shape[1]
-        index_K1 = torch.arange(channels, dtype=self.depth_B1V.dtype, device=self.depth_B1V.device).unsqueeze(1)
-        targets = torch.empty_like(self.logits_BKV)
-        if self.exclusive:
-            return torch.eq(self.depth_B1V.clamp(max=channels - 1), index_K1, out=targets)
-        return torch.gt(self.depth_B1V, index_K1, out=targets)
 
     @cached_property
     def probabilities_BKV(self) -> Tensor:

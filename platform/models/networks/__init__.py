@@ -24,20 +24,20 @@ NETWORKS = {
 }
 
 
+def require_trusted(name: str, trust_code: bool) -> None:
+    """Refuse a class that is not omtseg's, unless the user consents. Settings from a file must pass this first."""
+    if ":" in name and not trust_code:
+        raise InputError(f"the network {name} is not part of omtseg, and loading it runs its code: add --trust-code")
+
+
 def build_network(
-    name: str,
-    in_channels: int,
-    out_channels: int,
-    widths: Sequence[int] | None,
-    options: Mapping[str, Any],
-    *,
-    allow_import: bool,
+    name: str, in_channels: int, out_channels: int, widths: Sequence[int] | None, options: Mapping[str, Any]
 ) -> nn.Module:
-    """Build one of `NETWORKS`, or a user's "package.module:Class" if `allow_import` permits running their code.
+    """Build one of `NETWORKS`, or a user's "package.module:Class", which `require_trusted` has let through.
 
     `widths` is the number of features at each resolution, finest first; None keeps the network's own.
     """
-    cls = _find_class(name, allow_import)
+    cls = _find_class(name)
     _check_options(name, cls, options)
     arguments = dict(options)
     if widths is not None:
@@ -56,15 +56,13 @@ def build_network(
     return network
 
 
-def _find_class(name: str, allow_import: bool) -> type[nn.Module]:
+def _find_class(name: str) -> type[nn.Module]:
     if name in NETWORKS:
         found = pkgutil.resolve_name(NETWORKS[name])
     elif ":" not in name:
         raise InputError(
             f"unknown network {name!r}: choose from {', '.join(NETWORKS)}, or name your own as package.module:Class"
         )
-    elif not allow_import:
-        raise InputError(f"the network {name} is not part of omtseg, and loading it runs its code: add --trust-code")
     else:
         try:
             found = pkgutil.resolve_name(name)

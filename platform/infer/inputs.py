@@ -1,0 +1,57 @@
+"""One case to segment: a folder, or a file or a nibabel image for each sequence."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from nibabel.spatialimages import SpatialImage
+
+from omtseg import storage
+from omtseg.config.sequences import sequence_named
+from omtseg.data.find import names
+from omtseg.data.find.files import CaseFiles
+from omtseg.data.find.options import ReadOptions
+from omtseg.data.images.in_memory import from_nibabel
+from omtseg.errors import InputError
+
+NamedScans = Mapping[str, str | os.PathLike[str] | SpatialImage]
+
+
+def find_one_case(path: str, modalities: Sequence[str] | None, reading: ReadOptions) -> CaseFiles:
+    found = reading.find(path, modalities)
+    if found.problems:
+        raise InputError(" ".join(problem.message for problem in found.problems))
+    if len(found.cases) != 1:
+        raise InputError(f"{path} holds {len(found.cases)} cases. Give one case's folder.")
+    return found.cases[0]
+
+
+def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = False) -> CaseFiles:
+    """The case whose `sequences` are among `scans`, under any of their spellings. Other scans are not opened."""
+    given = {sequence_named(str(name)): scan for name, scan in scans.items()}
+    if len(given) < len(scans):
+        raise InputError(f"Two of {', '.join(map(str, scans))} name the same sequence. Give each once.")
+    if missing := [sequence for sequence in sequences if sequence not in given]:
+        raise InputError(
+            f"The model needs {', '.join(sequences)}, and was given no {' or '.join(missing)} scan. Add it."
+        )
+    paths, opened = {}, {}
+    for sequence in sequences:
+        scan = given[sequence]
+        if isinstance(scan, SpatialImage):
+            paths[sequence] = f"the {sequence} image"
+            opened[paths[sequence]] = from_nibabel(scan, paths[sequence])
+        elif isinstance(scan, str | os.PathLike):
+            paths[sequence] = storage.absolute(os.fspath(scan))
+        else:
+            raise InputError(
+                f"The {sequence} scan is a {type(scan).__name__}, which has no voxel size or orientation. "
+                "Give a file's path or a nibabel image."
+            )
+    first_file = next((path for path in paths.values() if path not in opened), None)
+    return CaseFiles(_case_name(first_file) if first_file else "case", paths, trust=trust, opened=opened)
+
+
+def _case_name(path: str) -> str:
+    """The id in a file's name, or else the name of its folder."""
+    stem = names.image_stem(storage.name(path)) or storage.name(path)
+    return names.safe_name(names.parse_stem(stem).case or storage.name(storage.parent(path)))

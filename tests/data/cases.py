@@ -28,7 +28,7 @@ def phantom(seed=0):
 
 
 def labels(scheme="brats2021", seed=0):
-    return np.array(VALUES[scheme], np.uint8)[phantom(seed).depth]
+    return np.array(VALUES[scheme], np.uint8)[phantom(seed).labels]
 
 
 def save(path, voxels, affine=None):
@@ -61,4 +61,4 @@ def read_only(data, with_labels=True, **options):
 def assert_is_phantom(case, seed=0):
     assert np.array_equal(case.image, phantom(seed).image[:, *case.frame.box])
     assert case.image.sum(dtype=float) == phantom(seed).image.sum(dtype=float)
-    assert np.array_equal(case.depth, phantom(seed).depth[case.frame.box])
+    assert np.array_equal(case.labels, phantom(seed).labels[case.frame.box])

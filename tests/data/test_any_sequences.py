@@ -102,3 +102,13 @@ def test_a_manifest_with_another_sequence_and_a_label_file(tmp_path):
     (files,) = find_cases(str(manifest), modalities=["adc"]).cases
     assert (files.scans, files.label) == ({"adc": str(tmp_path / "2.nii")}, str(tmp_path / "3.nii"))
     assert files.scheme == find_masks(str(manifest))["a"].scheme == LESION
+
+
+@pytest.mark.parametrize(
+    "listed, sequences", [({"0": "MRI"}, GLIOMA_SEQUENCES), ({"0": "ADC", "1": "T2", "note": "x"}, ("t2", "adc"))]
+)
+def test_a_description_beside_named_files(tmp_path, listed, sequences):
+    touch(tmp_path, f"p7_{OLD}.nii.gz", "p7_adc.nii.gz")
+    (tmp_path / "dataset.json").write_text(json.dumps({"modality": listed}))
+    found = find_cases(str(tmp_path), modalities=None)
+    assert (found.sequences, found.problems, len(found.cases)) == (sequences, [], 1)

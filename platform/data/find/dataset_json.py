@@ -106,7 +106,7 @@ def _channels(listed: Any) -> tuple[str, ...] | None:
     """nnU-Net lets channels share a name, such as MRI or zscore, so those get their numbers."""
     if not isinstance(listed, dict):
         return None
-    given = [listed.get(str(index)) for index in range(len(listed))]
+    given = [listed.get(str(index)) for index in range(sum(map(str.isdecimal, listed)))]
     channels = [sequence_named(name) for name in given if isinstance(name, str)]
     shared = {name for name, count in Counter(channels).items() if count > 1} - {names.SKIPPED, *GLIOMA_SEQUENCES}
     if len(channels) < len(given):

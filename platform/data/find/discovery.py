@@ -299,7 +299,9 @@ class _Folder:
         with suppress(InputError):
             sequences = tuple(self._sequences(group)[0])
             if not self.request.sequences:
-                channels = channels or self._description(group.first_file).channels
+                described = self._description(group.first_file).channels or ()
+                if not channels and set(described) & set(sequences):  # one that only says MRI does not name these files
+                    channels = described
                 scheme = scheme or self.scheme(group, min(group.labels, default=group.first_file))
         return CaseContents(sequences, channels, scheme)
 

@@ -144,7 +144,7 @@ class _Tree:
     def _without_visit(self, part: str, above: Place) -> Iterator[str]:
         """Patients for a part that is one case's, where it or a folder above it names the visit."""
         plain = _without_visits(part)
-        names = []
+        names: list[str] = []
         if plain != part:
             before = _VISIT.split(part)[0].rstrip("-_. ")
             names = [before, plain] if re.search(r"\d", before) else [plain]

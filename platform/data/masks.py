@@ -52,7 +52,7 @@ def read_mask(
     row: Mapping[str, Any] | None = None,
 ) -> Mask:
     """Read a label map. `case` and `row` help `find_note`, and the other arguments are those of `mask_of`."""
-    file = images.read(path)
+    file = images.read(path, scheme)
     return mask_of(file, find_note(file, case, row), scheme, trust=trust, declared=declared)
 
 

@@ -16,12 +16,13 @@ from omtseg import storage
 from omtseg.config.schemes import GLIOMA
 from omtseg.data.masks import Mask, find_masks, read_mask
 from omtseg.data.phantoms import make_phantom
-from omtseg.infer.scoring import MaskPair
+from omtseg.evaluation.mask_pair import MaskPair
 from omtseg.metrics.cases import CaseScores
 from omtseg.metrics.rules import RULES, rule_for_case
-from omtseg.report import figure_path, write_report
+from omtseg.report import figure_name, write_report
 from omtseg.report.figures import case_figure
-from omtseg.storage.tables import read_csv, write_csv
+from omtseg.storage.outputs import OutputFolder
+from omtseg.storage.tables import read_csv
 
 TARGET_SECONDS = 0.6
 TOLERANCE = 1e-3
@@ -69,9 +70,10 @@ def pictures_and_report(scores: CaseScores, cases: int = 1000) -> None:
     figure = draw()
     with tempfile.TemporaryDirectory() as folder:
         names = [f"case-{index:04}" for index in range(cases)]
-        write_csv(storage.join(folder, "scores.csv"), [row | {"case": name} for name in names for row in scores.rows()])
+        outputs = OutputFolder(folder)
+        outputs.write_csv("scores.csv", [row | {"case": name} for name in names for row in scores.rows()])
         for name in names:
-            storage.write_bytes(figure_path(folder, name), figure)
+            outputs.write(figure_name(name), figure)
         seconds = best_seconds(partial(write_report, folder))
         print(f"report of {cases} cases   {seconds:.2f} s, {Path(folder, 'report.html').stat().st_size / 1e6:.1f} MB")
 

@@ -62,8 +62,8 @@ def cube(
         settings = layers.apply(settings, {"data": base.data.model_dump()})
     modalities = segmenter.task.sequences if segmenter else settings.data.modalities
     files = find_one_case(case_folder, modalities, reading)
-    modalities = modalities or sorted(files.scans, key=sequence_order)
-    case = read_case(files, modalities, working_mm=build_view(settings).working_mm)
+    sequences = modalities or sorted(files.scans, key=sequence_order)
+    case = read_case(files, sequences, working_mm=build_view(settings).working_mm)
     if files.label is not None:
         outputs.require([_CUBE_LABELS])
         try:

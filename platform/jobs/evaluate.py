@@ -11,14 +11,14 @@ from omtseg.config.task import Task
 from omtseg.data.find.discovery import MaskFile, find_cases, find_masks, find_predictions
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.find.task_file import task_named
-from omtseg.errors import InputError
+from omtseg.errors import Failure, InputError
+from omtseg.evaluation.all_cases import MaskFolder, check_permutation, jobs_to_repeat, on_shared_regions
+from omtseg.evaluation.one_case import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case
 from omtseg.infer.case_table import read_rows
 from omtseg.metrics.cases import FAILED, MISSING, TRAINED_ON, CaseScores
 from omtseg.metrics.rules import rule_for_case, rule_named
 from omtseg.metrics.summaries import compare_cases, difference_rows, summarise_cases, unseen_pairs
 from omtseg.report import Status, recording
-from omtseg.runs.evaluated import MaskFolder, check_permutation, jobs_to_repeat, on_shared_regions
-from omtseg.runs.evaluating import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case
 from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 Row = dict[str, Any]
@@ -36,7 +36,7 @@ class Evaluation:
 
     summary: list[Row]
     comparison: list[Row]
-    failures: list[dict[str, str]]
+    failures: list[Failure]
     missing: list[str]
     trained_on: list[str]
     unmatched: list[str]

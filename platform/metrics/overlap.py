@@ -19,9 +19,9 @@ class Overlap:
     When both masks are empty, Dice, sensitivity and precision are 1. When one is, they are 0.
     """
 
-    predicted: int
-    true: int
-    shared: int
+    predicted: float
+    true: float
+    shared: float
 
     @classmethod
     def of(cls, predicted: Voxels, truth: Voxels) -> "Overlap":

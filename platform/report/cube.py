@@ -1,6 +1,7 @@
 """A captioned picture of one brain beside its cube."""
 
 import io
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from scipy import interpolate, ndimage
 
-from omtseg.config.task import Task
+from omtseg.config.task import LabelClass, Task
 from omtseg.report.colours import Legend, class_colours
 from omtseg.report.figures import font, grey_window, overlay, to_grey
 
@@ -78,7 +79,7 @@ def cube_picture(
         draw.text((left_px, 22), title, _INK, font(27))
         draw.text((left_px, 58), line, _FAINT_INK, font(17))
     _draw_arrow(draw, right_px - _GAP_PX // 2, _TOP_PX + _PANEL_PX // 2)
-    _draw_caption(draw, colours if has_tumour else {})
+    _draw_caption(draw, task.classes if task and has_tumour else ())
 
     encoded = io.BytesIO()
     picture.save(encoded, "PNG")
@@ -145,14 +146,21 @@ def _draw_arrow(draw: ImageDraw.ImageDraw, x: int, y: int) -> None:
     draw.text((x, y + 30), "transport", _FAINT_INK, font(16), anchor="ms")
 
 
-def _draw_caption(draw: ImageDraw.ImageDraw, legend: Legend) -> None:
+def _draw_caption(draw: ImageDraw.ImageDraw, classes: Sequence[LabelClass]) -> None:
     top = _TOP_PX + _PANEL_PX + 22
     caption = (
         "One plane of the cube, and the curved sheet of brain that it holds. Small cells in the brain are magnified."
     )
     draw.text((_MARGIN_PX, top), caption, _INK, font(18))
     left = float(_MARGIN_PX)
-    for name, colour in legend.items():
-        draw.rounded_rectangle((left, top + 38, left + 16, top + 54), 3, colour)
+    for kind in classes:
+        name = _drawable_name(kind)
+        draw.rounded_rectangle((left, top + 38, left + 16, top + 54), 3, kind.colour)
         draw.text((left + 24, top + 36), name, _FAINT_INK, font(17))
         left += draw.textlength(name, font(17)) + 52
+
+
+def _drawable_name(kind: LabelClass) -> str:
+    """Pillow's own font has only ASCII, so accents are dropped, and a name in another script becomes its value."""
+    plain = "".join(char for char in unicodedata.normalize("NFKD", kind.name) if not unicodedata.combining(char))
+    return plain if plain.isascii() else f"label {kind.values[0]}"

@@ -67,14 +67,14 @@ def _chart(title: str, series: dict[str, Points]) -> Chart:
         return round(start + (end - start) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
 
     return Chart(
-        title,
-        {
+        title=title,
+        lines={
             name: " ".join(f"{place(x, x_ticks, LEFT, RIGHT)},{place(y, y_ticks, BOTTOM, TOP)}" for x, y in points)
             for name, points in shown.items()
         },
-        [(place(tick, x_ticks, LEFT, RIGHT), f"{tick:g}") for tick in x_ticks],
-        [(place(tick, y_ticks, BOTTOM, TOP), f"{tick:g}") for tick in y_ticks],
-        len(series) - len(shown),
+        x_ticks=[(place(tick, x_ticks, LEFT, RIGHT), f"{tick:g}") for tick in x_ticks],
+        y_ticks=[(place(tick, y_ticks, BOTTOM, TOP), f"{tick:g}") for tick in y_ticks],
+        omitted=len(series) - len(shown),
     )
 
 

@@ -201,7 +201,7 @@ def _table(key: str, title: str, caption: str, rows: list[Row], exact_after: str
         (row.get("case", ""), row.get("status") in ("failed", "missing") or row.get("review") == "True", list(cells))
         for row, cells in zip(rows, zip(*shown, strict=True), strict=False)
     ]
-    return Table(key, title, caption, columns, numeric, lines)
+    return Table(key=key, title=title, caption=caption, columns=columns, numeric=numeric, rows=lines)
 
 
 def _style(largest: float) -> str:

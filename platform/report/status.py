@@ -7,14 +7,14 @@ import platform
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
 from omtseg import storage
 from omtseg.config.task import Task
-from omtseg.errors import OmtsegError
+from omtseg.errors import Failure, OmtsegError
 from omtseg.report.page import write_report
 from omtseg.report.saved import STATUS_FORMAT
 from omtseg.storage.outputs import OutputFolder
@@ -22,13 +22,14 @@ from omtseg.storage.outputs import OutputFolder
 _PACKAGES = ("omtseg", "torch", "ray", "monai", "numpy", "scipy", "numba", "nibabel")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Status:
     """A job appends to `notes` and to `failures`, whose items are {"case": ..., "message": ...}.
 
     `outcome` is running, finished, failed or interrupted. The report takes its regions and colours from `task`.
     """
 
+    folder: str
     command: str
     settings: dict[str, Any]
     versions: dict[str, str]
@@ -37,8 +38,24 @@ class Status:
     outcome: str = "running"
     error: str = ""
     notes: list[str] = field(default_factory=list)
-    failures: list[dict[str, str]] = field(default_factory=list)
-    task: Task | None = None
+    failures: list[Failure] = field(default_factory=list)
+    _task: Task | None = None
+
+    @property
+    def task(self) -> Task | None:
+        return self._task
+
+    @task.setter
+    def task(self, task: Task | None) -> None:
+        """It is saved at once, for the report on a job that is still running or was killed."""
+        self._task = task
+        self.save()
+
+    def save(self) -> None:
+        saved = {key: value for key, value in vars(self).items() if key not in ("folder", "_task")}
+        saved["task"] = self.task.model_dump(mode="json") if self.task else None
+        text = json.dumps({"format": STATUS_FORMAT, **saved}, indent=2, default=str)
+        OutputFolder(self.folder).write("status.json", text.encode())
 
 
 @contextlib.contextmanager
@@ -47,9 +64,15 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
 
     The first write finds an unwritable folder before any work is done, and tells of a job that was killed outright.
     """
-    status = Status(command, dict(settings or {}), _versions(), datetime.now(UTC).isoformat(timespec="seconds"))
+    status = Status(
+        folder=folder,
+        command=command,
+        settings=dict(settings or {}),
+        versions=_versions(),
+        start=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
     began = time.monotonic()
-    _save(folder, status)
+    status.save()
     try:
         yield status
         status.outcome = "finished"
@@ -63,7 +86,7 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
     finally:
         status.seconds = round(time.monotonic() - began, 2)
         try:
-            _save(folder, status)
+            status.save()
             write_report(folder)
         except Exception as error:  # The job's own result or exception matters more than its report.
             if not (isinstance(error, storage.OutageError) and status.outcome == "failed"):
@@ -72,12 +95,6 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
                     folder,
                     str(error).rstrip("."),
                 )
-
-
-def _save(folder: str, status: Status) -> None:
-    task = status.task.model_dump(mode="json") if status.task else None
-    text = json.dumps({"format": STATUS_FORMAT, **asdict(status), "task": task}, indent=2, default=str)
-    OutputFolder(folder).write("status.json", text.encode())
 
 
 def _versions() -> dict[str, str]:

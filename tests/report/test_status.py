@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from omtseg.config.schemes import build_task
 from omtseg.errors import InputError
 from omtseg.report import recording, write_report
 from omtseg.storage.outputs import OutputFolder
@@ -83,3 +84,13 @@ def test_a_users_files_are_kept_and_never_shown_as_results(tmp_path):
     assert "our note" in page
     assert "private" not in page
     assert "data:image/jpeg" not in page
+
+
+def test_the_curves_of_a_running_job_follow_its_task(tmp_path):
+    with recording(str(tmp_path), "train") as status:
+        status.task = build_task("own", {"mean": 1, "rim zone": 7})
+        dices = {"dice": 0.5, "dice_WT": 0.9, "dice_mean": 0.4, "dice_rim zone": 0.2}
+        OutputFolder(str(tmp_path)).write_csv("history.csv", [{"network": "main", "epoch": 1, **dices}])
+        write_report(str(tmp_path))
+        page = (tmp_path / "report.html").read_text()
+    assert all(f"<title>{name}</title>" in page for name in ("mean of the regions", "WT", "mean", "rim zone"))

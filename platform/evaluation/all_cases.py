@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from omtseg.config.schemes import GLIOMA, SCHEMES, is_glioma
 from omtseg.config.task import Task
 from omtseg.errors import InputError
+from omtseg.evaluation.one_case import CaseJob, CaseResult, MaskFacts, MaskSource, ScoredPrediction
 from omtseg.metrics.cases import CaseScores, labels_look_permuted
-from omtseg.runs.evaluating import CaseJob, CaseResult, MaskFacts, MaskSource, ScoredPrediction
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import count_classes
 from omtseg.data.masks import Mask, MaskFile, read_mask
 from omtseg.errors import InputError, OmtsegError
-from omtseg.infer.scoring import MaskPair
+from omtseg.evaluation.mask_pair import MaskPair
 from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
 from omtseg.metrics.cases import FAILED, CaseScores
 from omtseg.metrics.rules import Rule

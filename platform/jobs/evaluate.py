@@ -96,7 +96,7 @@ def evaluate(
             for path in ([predictions] if against is None else [predictions, against])
         ]
         found = [_find_predictions(folder, references, predicted_task) for folder in folders]
-        scans = _find_scans(truth, references)
+        scans = _find_scans(truth, references, true_task)
         jobs = [
             CaseJob(
                 case=case,
@@ -156,12 +156,13 @@ def _find_predictions(
     return {case: MaskSource(file, declared=folder.declared, row=rows.get(case)) for case, file in masks.items()}
 
 
-def _find_scans(truth: str, cases: Collection[str]) -> dict[str, CaseFiles]:
+def _find_scans(truth: str, cases: Collection[str], scheme: Task | None) -> dict[str, CaseFiles]:
     """The scans that lie beside the references, if any: all of the data's sequences, or else a FLAIR alone."""
     scans: dict[str, CaseFiles] = {}
     for modalities in (None, ("flair",)):
         with suppress(InputError):
-            scans = {files.name: files for files in find_cases(truth, modalities=modalities, trust=True).cases} | scans
+            found = find_cases(truth, labels=scheme, modalities=modalities, trust=True)
+            scans = {files.name: files for files in found.cases} | scans
         if scans.keys() >= set(cases):
             break
     return scans

@@ -49,13 +49,7 @@ class Status:
     def task(self, task: Task | None) -> None:
         """It is saved at once, for the report on a job that is still running or was killed."""
         self._task = task
-        self.save()
-
-    def save(self) -> None:
-        saved = {key: value for key, value in vars(self).items() if key not in ("folder", "_task")}
-        saved["task"] = self.task.model_dump(mode="json") if self.task else None
-        text = json.dumps({"format": STATUS_FORMAT, **saved}, indent=2, default=str)
-        OutputFolder(self.folder).write("status.json", text.encode())
+        _save(self)
 
 
 @contextlib.contextmanager
@@ -72,7 +66,7 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
         start=datetime.now(UTC).isoformat(timespec="seconds"),
     )
     began = time.monotonic()
-    status.save()
+    _save(status)
     try:
         yield status
         status.outcome = "finished"
@@ -86,7 +80,7 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
     finally:
         status.seconds = round(time.monotonic() - began, 2)
         try:
-            status.save()
+            _save(status)
             write_report(folder)
         except Exception as error:  # The job's own result or exception matters more than its report.
             if not (isinstance(error, storage.OutageError) and status.outcome == "failed"):
@@ -95,6 +89,13 @@ def recording(folder: str, command: str, settings: Mapping[str, Any] | None = No
                     folder,
                     str(error).rstrip("."),
                 )
+
+
+def _save(status: Status) -> None:
+    saved = {key: value for key, value in vars(status).items() if key not in ("folder", "_task")}
+    saved["task"] = status.task.model_dump(mode="json") if status.task else None
+    text = json.dumps({"format": STATUS_FORMAT, **saved}, indent=2, default=str)
+    OutputFolder(status.folder).write("status.json", text.encode())
 
 
 def _versions() -> dict[str, str]:

@@ -17,7 +17,7 @@ def resolved(*overrides, preset="cpu", config=None):
 @pytest.mark.parametrize("name", layers.preset_names())
 def test_every_preset_can_work(name):
     settings = layers.preset(name)
-    check_settings(settings, trust_code=False)
+    check_settings(settings)
     assert settings != Settings()
 
 
@@ -62,7 +62,9 @@ def test_asking_for_epochs_lifts_the_presets_time_limit():
 )
 def test_what_cannot_work_is_refused_with_the_reason(overrides, message):
     with pytest.raises(InputError, match=message):
-        check_settings(resolved(*overrides), trust_code=False)
+        settings = resolved(*overrides)
+        Configuration().require_trusted(settings)  # as if a stored run had named them
+        check_settings(settings)
 
 
 def test_on_a_cluster_the_preset_must_be_named(monkeypatch):

@@ -15,11 +15,11 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.case import read_case
 from omtseg.data.images import nifti
-from omtseg.config.schemes import SCHEMES
-from omtseg.data.labels import from_depth
+from omtseg.data.labels import by_region, to_values
 from omtseg.data.masks import read_mask, read_note
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
@@ -42,13 +42,15 @@ def test_a_case_is_cropped_with_a_margin_and_knows_its_place(tmp_path):
     assert np.allclose(case.frame.affine @ [0, 0, 0, 1], phantom().affine @ [*low, 1])
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", VALUES)
 def test_every_scheme_gives_the_same_regions(tmp_path, scheme):
     write_case(tmp_path, "patient", seg=labels(scheme))
     case = read_only(tmp_path, labels=scheme)
     assert_is_phantom(case)
-    assert case.region_voxels == tuple((phantom().depth > region).sum() for region in range(3))
-    assert np.array_equal(from_depth(phantom().depth, scheme), labels(scheme))
+    nested = {region: (phantom().labels > index).sum() for index, region in enumerate(("WT", "TC", "ET"))}
+    extra = {"brats2024": {"RC": 0}, "brats2024-ped": {"CC": 0}}.get(scheme, {})
+    assert by_region(case.class_voxels, case.task) == nested | extra
+    assert np.array_equal(to_values(phantom().labels, SCHEMES[scheme]), labels(scheme))
 
 
 @pytest.mark.parametrize(
@@ -69,14 +71,23 @@ def test_a_wrong_declaration_is_refused(tmp_path, real, declared):
 def test_the_values_1_2_and_4_need_no_declaration_when_4_enhances(tmp_path):
     write_case(tmp_path, "patient")
     case = read_only(tmp_path)
-    assert case.scheme == "brats2021"
+    assert case.task.name == "brats2021"
     assert_is_phantom(case)
 
 
 def test_a_cavity_is_no_tumour_and_a_cyst_is_core(tmp_path):
     path = save(tmp_path / "mask.nii", np.arange(8, dtype=np.uint8).reshape(2, 2, 2) % 5)
-    assert read_mask(path, "brats2024").depth.ravel()[:5].tolist() == [0, 2, 1, 3, 0]
-    assert read_mask(path, "brats2024-ped").depth.ravel()[:5].tolist() == [0, 3, 2, 2, 1]
+    expected = {
+        "brats2024": {"WT": [1, 2, 3], "TC": [1, 3], "ET": [3], "RC": [4]},
+        "brats2024-ped": {"WT": [1, 2, 3, 4], "TC": [1, 2, 3], "ET": [1], "CC": [3]},
+    }
+    for scheme, stored_values in expected.items():
+        mask = read_mask(path, SCHEMES[scheme])
+        first = mask.labels.ravel()[:5]  # these store 0 to 4
+        assert stored_values == {
+            region: np.flatnonzero(np.isin(first, mask.task.indices(region))).tolist()
+            for region in mask.task.region_names
+        }
 
 
 def with_voxel(volume, value):
@@ -89,8 +100,8 @@ def with_voxel(volume, value):
     "name, seg, message",
     [
         ("patient", labels("brats2023"), "nothing names its label scheme.*--labels"),
-        ("patient", np.array([0, 2, 4, 1], np.uint8)[phantom().depth], "nothing names its label scheme"),  # a cavity
-        ("patient", np.array([0, 4, 2, 1], np.uint8)[phantom().depth], "nothing names its label scheme"),  # a child
+        ("patient", np.array([0, 2, 4, 1], np.uint8)[phantom().labels], "nothing names its label scheme"),  # a cavity
+        ("patient", np.array([0, 4, 2, 1], np.uint8)[phantom().labels], "nothing names its label scheme"),  # a child
         ("BraTS2021_00001", with_voxel(labels(), 7), "1 voxels labelled 7"),
         ("BraTS2021_00001", with_voxel(labels(), 0.5), "nearest-neighbour"),
         ("BraTS2021_00001", with_voxel(labels(), np.nan), "NaN"),
@@ -101,7 +112,7 @@ def with_voxel(volume, value):
 )
 def test_a_fault_of_the_label_shows_only_when_labels_are_read(tmp_path, name, seg, message):
     write_case(tmp_path, name, seg=seg)
-    assert read_only(tmp_path, with_labels=False).depth is None
+    assert read_only(tmp_path, with_labels=False).labels is None
     with pytest.raises(InputError, match=message):
         read_only(tmp_path)
 
@@ -117,7 +128,7 @@ def test_all_48_orientations_give_one_case_and_one_mask_in_world_space(tmp_path)
         assert_is_phantom(case)
         assert case.spacing_mm == (5.0, 5.5, 5.25)
         written = nibabel.Nifti1Image.from_bytes(
-            gzip.decompress(case.frame.encode(from_depth(case.depth, "brats2021")))
+            gzip.decompress(case.frame.encode(to_values(case.labels, SCHEMES["brats2021"])))
         )
         assert np.array_equal(written.dataobj, turned["seg"].dataobj)
         assert np.allclose(written.affine, turned["seg"].affine)

@@ -54,7 +54,7 @@ def test_a_label_is_placed_on_its_scans(tmp_path, label):
     label.to_filename(write_case(tmp_path)["seg"])
     case = read_only(tmp_path)
     assert_is_phantom(case)
-    assert case.region_voxels[0] == np.count_nonzero(labels())
+    assert sum(case.class_voxels) == np.count_nonzero(labels())
 
 
 def test_a_bare_label_takes_the_voxel_order_of_its_scans(tmp_path):

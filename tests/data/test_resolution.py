@@ -10,14 +10,16 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from omtseg.config import layers
+from omtseg.config.schemes import SCHEMES
 from omtseg.config.settings import Settings
 from omtseg.data.case import read_case
 from omtseg.data.images.resolution import block_means, block_steps, refined_labels
-from omtseg.data.labels import from_depth
+from omtseg.data.labels import by_region, to_values
 from omtseg.data.survey import fingerprint
-from omtseg.infer.inference import working_mm
+from omtseg.data.views import build_view
 from tests.data.cases import only_files, write_case
 
+BRATS2021 = SCHEMES["brats2021"]
 STEPS = st.tuples(*[st.integers(1, 4)] * 3)
 
 
@@ -45,7 +47,7 @@ def test_only_fine_scans_are_averaged(spacing_mm, steps):
     ],
 )
 def test_a_model_that_can_use_finer_voxels_gets_them(changes, size_mm):
-    assert working_mm(layers.apply(Settings(), changes)) == size_mm
+    assert build_view(layers.apply(Settings(), changes)).working_mm == size_mm
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)
@@ -82,12 +84,12 @@ def ball(request, tmp_path_factory):
     affine[:3, 3] -= affine[:3, :3] @ [0, 0, shape[1] - 1] * (affine[:3, 2] < 0)
     places = nibabel.affines.apply_affine(affine, np.moveaxis(np.indices(np.take(shape, [0, 2, 1])), 0, -1))
     radius = np.linalg.norm(places, axis=-1)
-    depth = sum(radius < limit for limit in (11, 8, 5)).astype(np.uint8)
+    labels = sum(radius < limit for limit in (11, 8, 5)).astype(np.uint8)
     ramp = ((100 + places @ [1, 2, 3]) * (radius < 15)).astype(np.float32)
     folder = tmp_path_factory.mktemp("fine")
-    write_case(folder, affine=affine, flair=ramp, t1=None, t1ce=None, t2=None, seg=from_depth(depth, "brats2021"))
+    write_case(folder, affine=affine, flair=ramp, t1=None, t1ce=None, t2=None, seg=to_values(labels, BRATS2021))
     files = only_files(folder, modalities=("flair",), trust=True)
-    return files, read_case(files, ("flair",), with_labels=True), affine, ramp, depth, radius
+    return files, read_case(files, ("flair",), with_labels=True), affine, ramp, labels, radius
 
 
 def decoded(content):
@@ -95,28 +97,30 @@ def decoded(content):
 
 
 def test_the_averaged_case_lies_where_the_scan_does(ball):
-    files, case, affine, _, depth, _ = ball
+    files, case, affine, _, labels, _ = ball
     assert 0.9 <= min(case.spacing_mm) <= max(case.spacing_mm) <= 1
     places = nibabel.affines.apply_affine(case.frame.affine, np.moveaxis(np.indices(case.brain.shape), 0, -1))
     inner = np.linalg.norm(places, axis=-1) < 13
     assert np.allclose(case.image[0][inner], 100 + places[inner] @ [1, 2, 3], atol=1e-3)
-    assert np.allclose(places[case.depth > 0].mean(0), 0, atol=0.15)
+    assert np.allclose(places[case.labels > 0].mean(0), 0, atol=0.15)
     voxel_ml = abs(np.linalg.det(affine)) / 1000
-    assert case.region_ml == pytest.approx([(depth > region).sum() * voxel_ml for region in range(3)])
-    assert case.region_voxels[0] * np.prod(case.spacing_mm) / 1000 == pytest.approx(case.region_ml[0], rel=0.02)
+    region_ml = by_region(case.class_ml, case.task)
+    assert list(region_ml.values()) == pytest.approx([(labels > region).sum() * voxel_ml for region in range(3)])
+    assert sum(case.class_voxels) * np.prod(case.spacing_mm) / 1000 == pytest.approx(region_ml["WT"], rel=0.02)
     assert fingerprint(case) == fingerprint(read_case(files, ("flair",), working_mm=0))
 
 
 def test_the_mask_is_on_the_input_grid_is_smooth_and_has_the_stated_volumes(ball):
-    _, case, affine, _, depth, _ = ball
-    mask = decoded(case.frame.encode(from_depth(case.depth, "brats2021")))
+    _, case, affine, _, labels, _ = ball
+    mask = decoded(case.frame.encode(to_values(case.labels, BRATS2021)))
     saved = np.array([0, 2, 1, 0, 3])[np.asarray(mask.dataobj)]
     assert np.allclose(mask.affine, affine)
     voxel_ml = abs(np.linalg.det(affine)) / 1000
-    assert case.frame.region_ml(case.depth) == pytest.approx([(saved > region).sum() * voxel_ml for region in range(3)])
-    truth = case.frame.grid.to_ras(depth)[case.frame.grid_box]
-    blocky = np.kron(case.depth, np.ones(case.frame.steps, np.uint8))[*map(slice, truth.shape)]
-    assert (saved != depth).sum() < 0.9 * (blocky != truth).sum()
+    region_ml = by_region(case.frame.class_ml(case.labels, case.task), case.task)
+    assert list(region_ml.values()) == pytest.approx([(saved > region).sum() * voxel_ml for region in range(3)])
+    truth = case.frame.grid.to_ras(labels)[case.frame.grid_box]
+    blocky = np.kron(case.labels, np.ones(case.frame.steps, np.uint8))[*map(slice, truth.shape)]
+    assert (saved != labels).sum() < 0.9 * (blocky != truth).sum()
 
 
 def test_probabilities_are_interpolated_onto_the_input_grid(ball):

@@ -9,14 +9,17 @@ import torch
 
 from omtseg import storage
 from omtseg.config import layers
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.config.settings import Settings
 from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.scan import Scan
-from omtseg.data.views import VIEWS, build_view
+from omtseg.data.views import VIEWS
 from omtseg.data.views.affine import rotation_by
 from omtseg.errors import InputError
 from omtseg.metrics import dice
+from omtseg.models.phase import phases_of
 from omtseg.training import shards
 from omtseg.training.feed import Feed
 from omtseg.training.samples import training_samples, varied_tumour
@@ -28,14 +31,18 @@ def case(phantoms):
     return read_case(find_cases(str(phantoms)).cases[0], with_labels=True)
 
 
+def main_phase(changes=None):
+    return phases_of(layers.apply(Settings(), changes or {}), GLIOMA.with_sequences(GLIOMA_SEQUENCES))[-1]
+
+
 def view_of(name, **more):
-    return build_view(layers.apply(Settings(), {"view.name": name, "omt.size": 48, "view.window": 32, **more}))
+    return main_phase({"view.name": name, "omt.size": 48, "view.window": 32, **more}).view
 
 
 @pytest.mark.parametrize("name", VIEWS)
 @pytest.mark.parametrize("rotation", [None, rotation_by([20, -25, 10])])
 def test_a_tumour_survives_the_way_there_and_back(case, name, rotation):
-    view, scan, tumour = view_of(name), Scan.of(case, "zscore"), torch.from_numpy(case.depth > 0)
+    view, scan, tumour = view_of(name), Scan.of(case, "zscore"), torch.from_numpy(case.labels > 0)
     placement = view.place(scan, tumour if view.magnifies else None, 1.75, rotation)
     # With the identity for a network, the view's own windows and slices must rebuild its input.
     cube = view.infer(torch.clone, placement.to_cube(tumour[None]).float(), stride=16)
@@ -69,28 +76,27 @@ def test_scaling_ignores_the_scanners_gain_and_survives_a_constant_channel(case,
 def test_the_label_never_shapes_a_cube(case):
     from dataclasses import replace
 
-    view = view_of("omt", **{"omt.size": 16, "view.rotation_degrees": 30})
+    phase = main_phase({"omt.size": 16, "omt.gammas": [1, 2], "view.rotation_degrees": 30})
     scan = Scan.of(case, "zscore")
     one, other = (
-        list(training_samples(view, scan, labelled, scan.equalised**8, [1, 2], seed=1))
-        for labelled in (case, replace(case, depth=case.depth[::-1].copy()))
+        list(training_samples(phase, scan, labelled, scan.equalised**8, seed=1))
+        for labelled in (case, replace(case, labels=case.labels[::-1].copy()))
     )
     for (_, first), (_, second) in zip(one, other, strict=True):
         assert torch.equal(first["image"], second["image"])
-        assert not torch.equal(first["depth"], second["depth"])
+        assert not torch.equal(first["labels"], second["labels"])
 
 
 def numbered_shards(folder, count):
     paths = tuple(str(folder / f"{number}.parquet") for number in range(count))
     for number, path in enumerate(paths):
         images = [torch.full((8, 8, 8, 4), 10.0 * number + variant).half() for variant in range(2)]
-        shards.write_shard(path, [(1, {"image": image, "depth": torch.zeros(8, 8, 8).byte()}) for image in images])
+        shards.write_shard(path, [(1, {"image": image, "labels": torch.zeros(8, 8, 8).byte()}) for image in images])
     return paths
 
 
 def test_batches_show_every_variant_and_do_not_depend_on_the_workers(tmp_path):
-    settings = layers.apply(Settings(), {"train.batch": 4})
-    feed = Feed(settings, settings.train, (1.0,), numbered_shards(tmp_path, 6), str(tmp_path))
+    feed = Feed(main_phase({"train.batch": 4}), numbered_shards(tmp_path, 6), str(tmp_path))
     whole = list(feed.batches(range(3)))
     assert sorted(np.concatenate([b.images[:, 0, 0, 0, 0] for b in whole])) == [
         10 * n + v for n in range(6) for v in (0, 1)
@@ -106,7 +112,7 @@ def test_the_cache_of_remote_shards_keeps_to_its_limit(s3_bucket, tmp_path, monk
         storage.write_bytes(target, data := storage.read_bytes(source))
     monkeypatch.setattr("omtseg.training.shard_cache.KEEP_FREE", 0)
     monkeypatch.setenv("OMTSEG_CACHE_GB", str(1.5 * len(data) / 1e9))
-    feed = Feed(Settings(), Settings().train, (1.0,), remote, str(tmp_path / "caches/one"))
+    feed = Feed(main_phase(), remote, str(tmp_path / "caches/one"))
     assert [int(feed.read(shard)["image"].max()) for shard in remote] == [0, 10, 20, 30]
     assert len(storage.list_files(feed.cache)) == 2
 
@@ -114,7 +120,7 @@ def test_the_cache_of_remote_shards_keeps_to_its_limit(s3_bucket, tmp_path, monk
 def test_a_damaged_copy_never_costs_the_shard_on_s3(s3_bucket, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.setattr("omtseg.training.shard_cache.KEEP_FREE", 0)
     storage.write_bytes(remote := f"{s3_bucket}/1", storage.read_bytes(numbered_shards(tmp_path, 2)[1]))
-    feed = Feed(Settings(), Settings().train, (1.0,), (remote,), str(tmp_path / "caches/one"))
+    feed = Feed(main_phase(), (remote,), str(tmp_path / "caches/one"))
     feed.read(remote)
     (copy,) = (tmp_path / "caches/one").iterdir()
     copy.write_bytes(copy.read_bytes()[:-20])

@@ -97,7 +97,7 @@ def test_one_rival_creates_a_file_on_a_disk_without_hard_links(tmp_path, monkeyp
 def test_cases_are_read_from_either_store(root):
     write_phantoms(storage.join(root, "my scans"), 2, shape=(16, 18, 16), spacing_mm=(8, 8, 8), scheme="msd")
     cases = [read_case(files, with_labels=True) for files in find_cases(storage.join(root, "my scans/")).cases]
-    assert [(case.name, case.scheme) for case in cases] == [("phantom-0-000", "msd"), ("phantom-0-001", "msd")]
+    assert [(case.name, case.task.name) for case in cases] == [("phantom-0-000", "msd"), ("phantom-0-001", "msd")]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

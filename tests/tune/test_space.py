@@ -82,7 +82,7 @@ def test_each_shipped_space_runs_and_begins_with_its_paper(name):
     assert variants[0] == paper
     assert len({key_of(variant) for variant in variants}) == len(variants) > 2
     for values in read_space(name).extremes():
-        check_settings(layers.apply(layers.preset("cpu"), values), trust_code=False)
+        check_settings(layers.apply(layers.preset("cpu"), values))
 
 
 def test_a_grid_visits_every_combination_and_draws_the_ranges(space):

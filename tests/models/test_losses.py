@@ -4,6 +4,7 @@ import math
 import os
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,19 +13,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from omtseg.config import layers
+from omtseg.config.schemes import build_task
+from omtseg.config.settings import Settings
 from omtseg.errors import InputError
-from omtseg.models.losses import TERMS, Loss, region_probabilities
+from omtseg.models.channels import Channels
+from omtseg.models.losses import TERMS, Loss
+from omtseg.models.phase import phases_of
 
-LAYOUTS = [(False, 1), (False, 3), (True, 2), (True, 4)]
+NESTED = ((1, 2, 3), (2, 3), (3,))
+WHOLE = Channels(("WT",), NESTED[:1])
+REGIONS = Channels(("WT", "TC", "ET"), NESTED)
+WHOLE_OR_NOT = Channels(("WT",), NESTED[:1], exclusive=True)
+CLASSES = Channels(("oedema", "necrosis", "enhancing"), ((1,), (2,), (3,)), exclusive=True)
+LAYOUTS = [WHOLE, REGIONS, WHOLE_OR_NOT, CLASSES]
 EVERY_TERM = {name: 0.5 + index for index, name in enumerate(TERMS)}
 ln = math.log
 
 
-def value(term, logits, depth, exclusive=False, **options):
-    return Loss({term: 1.0}, {term: options}, exclusive)(logits, depth).item()
+def value(term, logits, labels, channels, **options):
+    return Loss({term: 1.0}, {term: options})(logits, labels, channels).item()
 
 
-def labels(values):
+def indices(values):
     return torch.tensor(values, dtype=torch.uint8)
 
 
@@ -36,7 +47,7 @@ def random_batch(channels, seed=0, shape=(4, 5, 3, 2)):
 
 # Two samples of two voxels: TP = 0.8 + 0.6, FP = 0.5 + 0.1, FN = 0.2 + 0.4. The second sample has no tumour.
 WT_LOGITS = torch.tensor([[[0.8, 0.6]], [[0.5, 0.1]]]).logit()
-WT_DEPTH = labels([[3, 1], [0, 0]])
+WT_LABELS = indices([[3, 1], [0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -58,69 +69,95 @@ WT_DEPTH = labels([[3, 1], [0, 0]])
     ],
 )
 def test_whole_tumour_by_hand(term, options, expected):
-    assert value(term, WT_LOGITS, WT_DEPTH, **options) == pytest.approx(expected, rel=1e-5)
+    assert value(term, WT_LOGITS, WT_LABELS, WHOLE, **options) == pytest.approx(expected, rel=1e-5)
     two_classes = torch.cat([torch.zeros_like(WT_LOGITS), WT_LOGITS], 1)
-    assert value(term, two_classes, WT_DEPTH, True, **options) == pytest.approx(expected, rel=1e-5)
+    assert value(term, two_classes, WT_LABELS, WHOLE_OR_NOT, **options) == pytest.approx(expected, rel=1e-5)
 
 
 def test_nested_regions_by_hand():
-    # Depths 0, 1, 2 make WT two voxels, TC one and ET none.
+    # Classes 0, 1, 2 make WT two voxels, TC one and ET none.
     logits = torch.tensor([[[0.1, 0.9, 0.8], [0.2, 0.3, 0.5], [0.1, 0.1, 0.2]]]).logit()
-    depth = labels([[0, 1, 2]])
-    assert value("dice", logits, depth) == pytest.approx(1 - (4.4 / 4.8 + 2 / 3 + 1 / 1.4) / 3, rel=1e-5)
+    labels = indices([[0, 1, 2]])
+    assert value("dice", logits, labels, REGIONS) == pytest.approx(1 - (4.4 / 4.8 + 2 / 3 + 1 / 1.4) / 3, rel=1e-5)
     weighted = (2 * (1.7 / 4 + 0.5) + 1) / (3.8 / 4 + 2 + 0.4 + 1)
-    assert value("generalised_dice", logits, depth) == pytest.approx(1 - weighted, rel=1e-5)
+    assert value("generalised_dice", logits, labels, REGIONS) == pytest.approx(1 - weighted, rel=1e-5)
     right = 0.9 * 0.9 * 0.8 * 0.8 * 0.7 * 0.5 * 0.9 * 0.9 * 0.8
-    assert value("cross_entropy", logits, depth) == pytest.approx(-ln(right) / 9, rel=1e-5)
+    assert value("cross_entropy", logits, labels, REGIONS) == pytest.approx(-ln(right) / 9, rel=1e-5)
 
 
 def test_exclusive_classes_by_hand():
     voxels = [[0.7, 0.1, 0.1, 0.1], [0.5, 0.3, 0.1, 0.1], [0.1, 0.1, 0.2, 0.6]]
     logits = torch.tensor(voxels).log().T.unsqueeze(0)
-    depth = labels([[0, 0, 3]])
-    assert value("dice", logits, depth, True) == pytest.approx(1 - (1 / 1.5 + 1 / 1.4 + 2.2 / 2.8) / 3, rel=1e-5)
+    labels = indices([[0, 0, 3]])
+    assert value("dice", logits, labels, CLASSES) == pytest.approx(1 - (1 / 1.5 + 1 / 1.4 + 2.2 / 2.8) / 3, rel=1e-5)
     weighted = (2 * (1.2 / 4 + 0.6) + 1) / (3.3 / 4 + 0.5 + 0.4 + 1.8 + 1)
-    assert value("generalised_dice", logits, depth, True) == pytest.approx(1 - weighted, rel=1e-5)
-    assert value("cross_entropy", logits, depth, True) == pytest.approx(-ln(0.7 * 0.5 * 0.6) / 3, rel=1e-5)
+    assert value("generalised_dice", logits, labels, CLASSES) == pytest.approx(1 - weighted, rel=1e-5)
+    assert value("cross_entropy", logits, labels, CLASSES) == pytest.approx(-ln(0.7 * 0.5 * 0.6) / 3, rel=1e-5)
     regions = torch.tensor([[[0.3, 0.5, 0.9], [0.2, 0.2, 0.8], [0.1, 0.1, 0.6]]])
-    torch.testing.assert_close(region_probabilities(logits, True), regions)
+    torch.testing.assert_close(CLASSES.region_probabilities(logits, NESTED), regions)
 
 
 def test_region_probabilities_of_the_whole_tumour():
     expected = torch.tensor([[[0.8, 0.6]], [[0.5, 0.1]]])
-    torch.testing.assert_close(region_probabilities(WT_LOGITS, False), expected)
-    torch.testing.assert_close(region_probabilities(torch.cat([-WT_LOGITS, 0 * WT_LOGITS], 1), True), expected)
+    torch.testing.assert_close(WHOLE.region_probabilities(WT_LOGITS, NESTED[:1]), expected)
+    two_classes = torch.cat([-WT_LOGITS, 0 * WT_LOGITS], 1)
+    torch.testing.assert_close(WHOLE_OR_NOT.region_probabilities(two_classes, NESTED[:1]), expected)
+
+
+@pytest.mark.parametrize("outputs", ["regions", "classes", "separate"])
+def test_targets_and_probabilities_of_regions_that_are_not_nested(outputs):
+    # The first two overlap, the second skips a class, and the third lies apart from both.
+    regions = {"solid": ["rim", "core"], "bright": ["blood", "rim"], "cavity": ["cavity"]}
+    task = build_task("mine", {"rim": 7, "core": 1, "blood": 300, "cavity": 2}, regions)
+    holds_RK = np.array([[0, 1, 1, 0, 0], [0, 1, 0, 1, 0], [0, 0, 0, 0, 1]], np.float32)
+    phase = phases_of(layers.apply(Settings(), {"network.outputs": outputs}), task)[-1]
+    rng = np.random.default_rng(0)
+    labels_BV = rng.integers(5, size=(2, 60), dtype=np.uint8)
+    one_hot_BKV = np.eye(5, dtype=np.float32)[labels_BV].transpose(0, 2, 1)
+    targets = one_hot_BKV if outputs == "classes" else holds_RK @ one_hot_BKV
+    logits = rng.normal(0, 3, targets.shape).astype(np.float32)
+    if outputs == "classes":
+        softmax = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+        probabilities, cross_entropy = holds_RK @ softmax, -np.log((softmax * targets).sum(1)).mean()
+    else:
+        probabilities = 1 / (1 + np.exp(-logits))
+        cross_entropy = np.logaddexp(0, np.where(targets, -logits, logits)).mean()
+
+    logits, labels_BV = torch.from_numpy(logits), torch.from_numpy(labels_BV)
+    np.testing.assert_array_equal(torch.cat([part.targets(labels_BV) for part in phase.channels_by_part], 1), targets)
+    found = phase.channels.region_probabilities(logits, phase.region_classes)
+    np.testing.assert_allclose(found, probabilities, atol=1e-6)
+    assert value("cross_entropy", logits, labels_BV, phase.channels) == pytest.approx(cross_entropy, rel=1e-5)
 
 
 def test_terms_add_with_their_weights():
-    loss = Loss({"cross_entropy": 2, "dice": 0.1, "focal": 0}, {"tversky": {"alpha": 0.5}}, False)
-    assert loss(WT_LOGITS, WT_DEPTH).item() == pytest.approx(-ln(0.216) / 2 + 0.024, rel=1e-5)
+    loss = Loss({"cross_entropy": 2, "dice": 0.1, "focal": 0}, {"tversky": {"alpha": 0.5}})
+    assert loss(WT_LOGITS, WT_LABELS, WHOLE).item() == pytest.approx(-ln(0.216) / 2 + 0.024, rel=1e-5)
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(st.integers(0, 2**16), st.sampled_from(LAYOUTS))
-def test_identities_between_terms(seed, layout):
-    exclusive, channels = layout
-    batch = (*random_batch(channels, seed), exclusive)
+def test_identities_between_terms(seed, channels):
+    batch = (*random_batch(len(channels), seed), channels)
     assert value("tversky", *batch, alpha=0.5, beta=0.5) == pytest.approx(value("dice", *batch), rel=1e-5)
     assert value("focal", *batch, gamma=0) == pytest.approx(value("cross_entropy", *batch), rel=1e-5)
-    if channels == 4:
+    if channels is CLASSES:
         expected = F.cross_entropy(batch[0], batch[1].long()).item()
         assert value("cross_entropy", *batch) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("exclusive", "channels"), LAYOUTS)
+@pytest.mark.parametrize("channels", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_finite_for_empty_and_full_targets_and_saturated_logits(exclusive, channels, dtype):
+def test_finite_for_empty_and_full_targets_and_saturated_logits(channels, dtype):
     options = {"focal": {"gamma": 0.5}, "generalised_dice": {"per_case": 0.5}, "dice": {"per_case": 0.5}}
-    loss = Loss(EVERY_TERM, options, exclusive)
+    loss = Loss(EVERY_TERM, options)
     for fill in (0, 3):
         for level in (-6e4, 0.0, 6e4):
             # More voxels than float16 can count.
-            logits = torch.zeros(1, channels, 260, 260, dtype=dtype)
+            logits = torch.zeros(1, len(channels), 260, 260, dtype=dtype)
             logits[:, -1] = level
             logits.requires_grad_()
-            result = loss(logits, torch.full((1, 260, 260), fill, dtype=torch.uint8))
+            result = loss(logits, torch.full((1, 260, 260), fill, dtype=torch.uint8), channels)
             result.backward()
             assert result.dtype == torch.float32
             assert result.isfinite()
@@ -128,23 +165,23 @@ def test_finite_for_empty_and_full_targets_and_saturated_logits(exclusive, chann
 
 
 @pytest.mark.parametrize("term", TERMS)
-@pytest.mark.parametrize("deepest", [0, 3])
-def test_a_perfect_answer_costs_nothing(term, deepest):
-    depth = random_batch(1)[1].clamp(max=deepest)
-    regions = torch.stack([depth > region for region in range(3)], 1)
-    classes = F.one_hot(depth.long(), 4).movedim(-1, 1)
-    assert value(term, 60.0 * regions - 30, depth) == pytest.approx(0, abs=1e-6)
-    assert value(term, 60.0 * classes, depth, True) == pytest.approx(0, abs=1e-6)
+@pytest.mark.parametrize("highest", [0, 3])
+def test_a_perfect_answer_costs_nothing(term, highest):
+    labels = random_batch(1)[1].clamp(max=highest)
+    regions = torch.stack([labels > region for region in range(3)], 1)
+    classes = F.one_hot(labels.long(), 4).movedim(-1, 1)
+    assert value(term, 60.0 * regions - 30, labels, REGIONS) == pytest.approx(0, abs=1e-6)
+    assert value(term, 60.0 * classes, labels, CLASSES) == pytest.approx(0, abs=1e-6)
 
 
-@pytest.mark.parametrize(("exclusive", "channels"), LAYOUTS)
-def test_layout_and_autocast_change_nothing(exclusive, channels):
-    logits, depth = random_batch(channels)
+@pytest.mark.parametrize("channels", LAYOUTS)
+def test_layout_and_autocast_change_nothing(channels):
+    logits, labels = random_batch(len(channels))
     logits = logits.bfloat16()
-    loss = Loss(EVERY_TERM, {}, exclusive)
+    loss = Loss(EVERY_TERM, {})
     with torch.autocast("cpu"):
-        mixed = loss(logits.contiguous(memory_format=torch.channels_last_3d), depth)
-    assert mixed == loss(logits.float(), depth)
+        mixed = loss(logits.contiguous(memory_format=torch.channels_last_3d), labels, channels)
+    assert mixed == loss(logits.float(), labels, channels)
 
 
 @pytest.mark.parametrize(
@@ -163,28 +200,28 @@ def test_layout_and_autocast_change_nothing(exclusive, channels):
 )
 def test_bad_settings_are_refused(weights, options, message):
     with pytest.raises(InputError, match=message):
-        Loss(weights, options, False)
+        Loss(weights, options)
 
 
 def test_mismatched_tensors_are_refused():
-    logits, depth = random_batch(3)
-    with pytest.raises(ValueError, match="2 or 4 channels"):
-        value("dice", logits, depth, True)
+    logits, labels = random_batch(3)
+    with pytest.raises(ValueError, match="needs 4 channels of logits, not 3"):
+        value("dice", logits, labels, CLASSES)
     with pytest.raises(ValueError, match="do not fit"):
-        value("dice", logits, depth[:1])
+        value("dice", logits, labels[:1], REGIONS)
 
 
 def values_and_gradients(share, wrap):
-    images, depth = random_batch(2)
-    depth[0] = 0  # so that the ranks' own sums differ widely
-    depth[1].clamp_(max=1)
+    images, labels = random_batch(2)
+    labels[0] = 0  # so that the ranks' own sums differ widely
+    labels[1].clamp_(max=1)
     results = []
-    for exclusive, channels in LAYOUTS:
+    for channels in LAYOUTS:
         torch.manual_seed(0)
-        layer = nn.Conv3d(2, channels, 1)
+        layer = nn.Conv3d(2, len(channels), 1)
         network = wrap(layer)
-        loss = Loss(EVERY_TERM, {"dice": {"per_case": 0.3}, "generalised_dice": {"per_case": 0.5}}, exclusive)
-        result = loss(network(images[share]), depth[share])
+        loss = Loss(EVERY_TERM, {"dice": {"per_case": 0.3}, "generalised_dice": {"per_case": 0.5}})
+        result = loss(network(images[share]), labels[share], channels)
         result.backward()
         results.append([result.detach(), layer.weight.grad, layer.bias.grad])
     return results

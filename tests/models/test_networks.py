@@ -10,8 +10,9 @@ from torch import nn
 
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import InputError
-from omtseg.models.losses import Loss, region_probabilities
-from omtseg.models.networks import NETWORKS, build_network
+from omtseg.models.channels import Channels
+from omtseg.models.losses import Loss
+from omtseg.models.networks import NETWORKS, build_network, require_trusted
 from omtseg.models.networks.dense import DenseBlock
 from omtseg.models.networks.res_gated import ResNetMBlock
 
@@ -20,7 +21,7 @@ SMALL = (8, 16, 32)
 
 def build(name, widths=SMALL, in_channels=4, out_channels=3, **options):
     torch.manual_seed(0)
-    return build_network(name, in_channels, out_channels, widths, options, allow_import=False)
+    return build_network(name, in_channels, out_channels, widths, options)
 
 
 def on_meta(name, widths=None, **options):
@@ -71,31 +72,32 @@ def test_weights_survive_safetensors(name, tmp_path):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_overfits_one_phantom(name):
     phantom = make_phantom(8, shape=(24, 24, 24), spacing_mm=(6.0, 7.0, 6.0))
-    images, depth = torch.from_numpy(phantom.image).float(), torch.from_numpy(phantom.depth)
+    images, labels = torch.from_numpy(phantom.image).float(), torch.from_numpy(phantom.labels)
     images = (images - images.mean((1, 2, 3), keepdim=True)) / images.std((1, 2, 3), keepdim=True)
-    corner = (depth.nonzero().float().mean(0) - 8).clamp(0, 8).int().tolist()
+    corner = (labels.nonzero().float().mean(0) - 8).clamp(0, 8).int().tolist()
     box = (..., *(slice(start, start + 16) for start in corner))
-    images, depth = images[box], depth[box]
+    images, labels = images[box], labels[box]
     network = build(name)
     if network.spatial_dims == 2:
-        images, depth = images.movedim(-1, 0), depth.movedim(-1, 0)
+        images, labels = images.movedim(-1, 0), labels.movedim(-1, 0)
     else:  # PyTorch's fast CPU convolutions need two samples
-        images, depth = torch.stack([images, images.flip(-1)]), torch.stack([depth, depth.flip(-1)])
+        images, labels = torch.stack([images, images.flip(-1)]), torch.stack([labels, labels.flip(-1)])
     images = images.contiguous(memory_format=channels_last(network))
 
-    loss = Loss({"dice": 1, "cross_entropy": 1}, {}, False)
+    loss = Loss({"dice": 1, "cross_entropy": 1}, {})
+    channels = Channels(("WT", "TC", "ET"), ((1, 2, 3), (2, 3), (3,)))
     optimiser = torch.optim.Adam(network.parameters(), 1e-2)
     # A falling rate lets batch norm's stored statistics catch up with the weights.
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 300)
     for _ in range(300):
         optimiser.zero_grad()
-        loss(network(images), depth).backward()
+        loss(network(images), labels, channels).backward()
         optimiser.step()
         schedule.step()
 
-    found = region_probabilities(network.eval()(images), False) > 0.5
+    found = channels.region_probabilities(network.eval()(images), channels.classes) > 0.5
     for region in range(3):
-        true = depth > region
+        true = labels > region
         assert 2 * (found[:, region] & true).sum() / (found[:, region].sum() + true.sum()) > 0.85
 
 
@@ -220,9 +222,10 @@ def user_module(tmp_path, monkeypatch):
 
 def test_a_users_class_is_imported_only_when_trusted(user_module):
     with pytest.raises(InputError, match="--trust-code"):
-        build_network("my_networks:Plain", 4, 3, None, {}, allow_import=False)
+        require_trusted("my_networks:Plain", trust_code=False)
+    require_trusted("my_networks:Plain", trust_code=True)
     assert "my_networks" not in sys.modules
-    network = build_network("my_networks:Plain", 4, 3, None, {"bias": False}, allow_import=True)
+    network = build_network("my_networks:Plain", 4, 3, None, {"bias": False})
     assert (network.spatial_dims, network.stride, network[0].bias) == (3, 1, None)
 
 
@@ -238,12 +241,12 @@ def test_a_users_class_is_imported_only_when_trusted(user_module):
 )
 def test_an_unusable_class_is_explained(user_module, name, widths, message):
     with pytest.raises(InputError, match=message):
-        build_network(name, 4, 3, widths, {}, allow_import=True)
+        build_network(name, 4, 3, widths, {})
 
 
 def test_monai_is_imported_only_by_the_networks_that_use_it():
     code = (
         "import sys, omtseg.models.losses; from omtseg.models.networks import build_network;"
-        "build_network('ddb', 4, 3, [4], {}, allow_import=False); sys.exit('monai' in sys.modules)"
+        "build_network('ddb', 4, 3, [4], {}); sys.exit('monai' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -4,14 +4,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.config.settings import AugmentSettings, Schedule
 from omtseg.errors import InputError
 from omtseg.models import weights
+from omtseg.models.decoding import labels_from_regions
 from omtseg.models.orientations import voting_orientations
+from omtseg.models.phase import phases_of
 from omtseg.training.augment import augment
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Batch
-from omtseg.training.loop import fit, nested_depth
+from omtseg.training.loop import train_network
 from omtseg.training.optimisers import learning_rate
 from omtseg.training.trainer import DivergedError, Trainer
 from tests.tiny import tiny
@@ -20,9 +24,8 @@ CPU = torch.device("cpu")
 
 
 def trainer(**overrides):
-    return Trainer(
-        tiny({k.replace("__", "."): v for k, v in overrides.items()}).resolve(), CPU, net0=False, trust_code=False
-    )
+    settings = tiny({key.replace("__", "."): value for key, value in overrides.items()}).resolve()
+    return Trainer(phases_of(settings, GLIOMA.with_sequences(GLIOMA_SEQUENCES))[-1], CPU)
 
 
 def batches_from(first):
@@ -35,9 +38,9 @@ def batches_from(first):
 def test_a_resumed_run_ends_exactly_where_an_unbroken_one_does(tmp_path, optimiser):
     unbroken, first, second = (trainer(train__optimiser=optimiser, train__epochs=4) for _ in range(3))
     before = {name: tensor.clone() for name, tensor in unbroken.network.state_dict().items()}
-    assert fit(unbroken, batches_from, 3, [], str(tmp_path / "a"))
-    assert not fit(first, batches_from, 3, [], str(tmp_path / "b"), until=0.5)
-    assert fit(second, batches_from, 3, [], str(tmp_path / "b"))
+    assert train_network(unbroken, batches_from, 3, [], str(tmp_path / "a"))
+    assert not train_network(first, batches_from, 3, [], str(tmp_path / "b"), until=0.5)
+    assert train_network(second, batches_from, 3, [], str(tmp_path / "b"))
     assert (first.progress.step, second.progress.step) == (6, 12)
     torch.testing.assert_close(second.best_weights(), unbroken.best_weights(), rtol=0, atol=0)
     assert not any(torch.equal(before[name], tensor) for name, tensor in unbroken.network.state_dict().items())
@@ -52,25 +55,27 @@ def zero_blocks(data):
 @pytest.mark.parametrize(("damaged", "resumed_from"), [(1, 2), (2, 0)])
 def test_a_damaged_checkpoint_is_named_and_never_used(tmp_path, damage, damaged, resumed_from):
     unbroken, again = trainer(), trainer()
-    fit(unbroken, batches_from, 2, [], str(tmp_path / "unbroken"))
+    train_network(unbroken, batches_from, 2, [], str(tmp_path / "unbroken"))
     for until in (0.3, 0.6):
-        fit(trainer(), batches_from, 2, [], str(tmp_path / "broken"), until=until)
+        train_network(trainer(), batches_from, 2, [], str(tmp_path / "broken"), until=until)
     newest_first = Checkpoints(str(tmp_path / "broken")).paths[::-1]
     for path in map(Path, newest_first[:damaged]):
         path.write_bytes(damage(path.read_bytes()))
-    assert fit(again, batches_from, 2, [], str(tmp_path / "broken"))
+    assert train_network(again, batches_from, 2, [], str(tmp_path / "broken"))
     torch.testing.assert_close(again.best_weights(), unbroken.best_weights(), rtol=0, atol=0)
     assert f"{newest_first[0]} was damaged, so training went on from step {resumed_from}." in again.notes()
 
 
 def test_a_checkpoint_of_the_first_release_resumes(tmp_path):
     first, second = trainer(), trainer()
-    fit(first, batches_from, 2, [], str(tmp_path / "new"), until=0.5)
+    train_network(first, batches_from, 2, [], str(tmp_path / "new"), until=0.5)
     state = first.checkpoint()
     for later in ("skipped_steps", "skipped_in_a_row", "notes"):
         del state.values["progress"][later]
     (tmp_path / "old").write_bytes(weights.encode(state.tensors, {"format": 1, **state.values}))
-    assert not fit(second, lambda step: pytest.fail("it trained again"), 2, [], str(tmp_path / "old"), until=0.5)
+    assert not train_network(
+        second, lambda step: pytest.fail("it trained again"), 2, [], str(tmp_path / "old"), until=0.5
+    )
     torch.testing.assert_close(second.network.state_dict(), first.network.state_dict(), rtol=0, atol=0)
 
 
@@ -92,7 +97,7 @@ def test_dropout_follows_the_step_and_differs_between_workers(monkeypatch):
 
 def test_a_time_limit_shortens_the_schedule(tmp_path):
     hurried = trainer(train__epochs=10_000, train__max_minutes=1e-6)
-    assert fit(hurried, batches_from, 2, [], str(tmp_path / "a"))
+    assert train_network(hurried, batches_from, 2, [], str(tmp_path / "a"))
     assert len(hurried.progress.history) == len(hurried.best_weights()) == 1
 
 
@@ -122,8 +127,8 @@ def test_a_loss_that_is_not_finite_stops_the_run():
 
 @pytest.mark.parametrize("shape", [(8, 8, 8), (8, 8)])
 def test_augmentation_moves_image_and_label_together(shape):
-    depth = torch.randint(0, 4, shape, generator=torch.Generator().manual_seed(0)).byte()
-    results = [augment(depth[..., None].half(), depth, seed, AugmentSettings(intensity=0)) for seed in range(6)]
+    labels = torch.randint(0, 4, shape, generator=torch.Generator().manual_seed(0)).byte()
+    results = [augment(labels[..., None].half(), labels, seed, AugmentSettings(intensity=0)) for seed in range(6)]
     assert all(torch.equal(image[..., 0].byte(), moved) for image, moved in results)
     assert len({moved.numpy().tobytes() for _, moved in results}) == 6
 
@@ -143,7 +148,8 @@ def test_the_papers_schedule_drops_five_percent_every_ten_epochs():
 
 def test_regions_are_nested():
     probabilities = torch.tensor([[0.1, 0.9, 0.9, 0.9, 0.9], [0.9, 0.1, 0.9, 0.9, 0.9], [0.9, 0.9, 0.1, 0.9, 0.9]])
-    assert nested_depth(probabilities, torch.tensor([True] * 4 + [False])).tolist() == [0, 1, 2, 3, 0]
+    brain = torch.tensor([True] * 4 + [False])
+    assert labels_from_regions(probabilities, brain, GLIOMA).tolist() == [0, 1, 2, 3, 0]
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
@@ -162,7 +168,7 @@ def test_weights_that_are_not_finite_are_never_kept_or_loaded(tmp_path):
     overflowed = trainer()
     next(buffer for name, buffer in overflowed.network.named_buffers() if "running_var" in name).fill_(torch.inf)
     with pytest.raises(DivergedError):
-        fit(overflowed, batches_from, 2, [], str(tmp_path / "a"))
+        train_network(overflowed, batches_from, 2, [], str(tmp_path / "a"))
     assert not list(tmp_path.iterdir())
     data = weights.encode({"best0": overflowed.network.state_dict()})
     (path := tmp_path / weights.file_name(data)).write_bytes(data)

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.measuring import omtseg, show
-from omtseg.data.labels import REGIONS
+from omtseg.config.schemes import GLIOMA
 from omtseg.metrics.statistics import paired_difference
 from omtseg.storage.tables import read_csv
 
@@ -77,7 +77,7 @@ def preset(data, out, arguments):
     show("training, peak GB of all processes", gigabytes, most=8)
     dice = case_dice(out / "run/model", data / "test", out)
     means = show_dice("test", dice)
-    for region, mean, least in zip(REGIONS, means, (0.88, 0.72, 0.69), strict=True):
+    for region, mean, least in zip(GLIOMA.region_names, means, (0.88, 0.72, 0.69), strict=True):
         show(f"Dice {region}", mean, least=least)
     show("mean Dice", means.mean(), least=0.82)
     rows = sorted(read_csv(str(out / "masks/cases.csv")), key=lambda row: np.mean(dice[row["case"]]))
@@ -111,7 +111,8 @@ def views(data, out, arguments):
         spent = os.times().children_user
         omtseg("train", data / "train", run, "--preset", "cpu", "--folds", 3, *sets(*SMALLER, *shared, *settings))
         results[name] = {
-            row["case"]: [float(row[f"dice_{r}"]) for r in REGIONS] for row in read_csv(str(run / "validation.csv"))
+            row["case"]: [float(row[f"dice_{r}"]) for r in GLIOMA.region_names]
+            for row in read_csv(str(run / "validation.csv"))
         }
         show_dice(name, results[name])
         show("  CPU minutes a fold, with its shards and scoring", (os.times().children_user - spent) / 180)

@@ -20,6 +20,9 @@ from statistics import fmean
 from unittest.mock import patch
 
 from omtseg.config.process import PROCESS_SETTINGS
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.models.phase import phases_of
 
 os.environ.update(PROCESS_SETTINGS)  # before PyTorch loads, as the command line does
 
@@ -29,11 +32,10 @@ from benchmarks.measuring import tree_bytes
 from omtseg import storage
 from omtseg.cluster import connection, fanout
 from omtseg.config import layers
-from omtseg.data.case import read_case
+from omtseg.data.case import read_case, relabelled
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import write_phantoms
 from omtseg.data.scan import Scan
-from omtseg.data.views import build_view
 from omtseg.jobs.predict import predict
 from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
@@ -166,7 +168,8 @@ def costs(cases, scratch):
     """The expert's mask stands in for Net0's, and the network's weights are random. Neither changes the work."""
     torch.set_num_threads(1)
     settings = layers.preset("gpu")
-    view, network = build_view(settings), Network(settings, net0=False, trust_code=False).eval()
+    net0, last = phases_of(settings, GLIOMA.with_sequences(GLIOMA_SEQUENCES))
+    network = Network(last).eval()
     shard, spent = storage.join(scratch, "shard.parquet"), defaultdict(list)
 
     @contextmanager
@@ -177,32 +180,31 @@ def costs(cases, scratch):
 
     for files in [cases[0], *cases]:  # the first only warms up
         with timed("read a case"):
-            case = read_case(files, with_labels=True)
+            case = relabelled(read_case(files, with_labels=True), last.task)
             scan = Scan.of(case, settings.data.scaling, "cpu")
-        depth = torch.from_numpy(case.depth)
+        labels = torch.from_numpy(case.labels)
         with timed("phase I cube"):
-            training_sample(view, scan, depth, None, settings.net0.gammas[0], None)
+            training_sample(net0, scan, labels, None, settings.net0.gammas[0], None)
         with timed("phase II cube"):
-            sample = training_sample(view, scan, depth, (depth > 0).float(), settings.omt.predict_gamma, None)
+            sample = training_sample(last, scan, labels, (labels > 0).float(), settings.omt.predict_gamma, None)
         with timed("store a cube"):
             shards.write_shard(shard, [(1.0, sample)])
         with timed("load a cube"):
             shards.read_sample(shard, 0)
         with timed("network pass"):
             probabilities = network.probabilities(sample["image"].movedim(-1, 0)[None])[0]
-        placement = view.place(scan, depth > 0, settings.omt.predict_gamma)
+        placement = last.view.place(scan, labels > 0, settings.omt.predict_gamma)
         with timed("carry back"):
             placement.to_brain(probabilities)
         with timed("mask and picture"):
-            case.frame.encode(case.depth, {})
-            case_figure(case.image[0], case.spacing_mm, case.depth)
+            case.frame.encode(case.labels, {})
+            case_figure(case.image[0], case.spacing_mm, last.task, case.labels)
         spent["MB a cube"].append(os.path.getsize(shard) / 1e6)
     unit = {name: fmean(values[1:]) for name, values in spent.items()}
     for name, value in unit.items():
         print(f"{name:20}{value:8.2f}")
 
-    first = len(variants(view, settings.net0.gammas, focused=False))
-    second = len(variants(view, settings.omt.gammas, focused=True))
+    first, second = len(variants(net0)), len(variants(last))
     locate = unit["phase I cube"] + unit["carry back"]
     preparing = 3 * unit["read a case"] + first * unit["phase I cube"] + locate + unit["network pass"]
     preparing += second * unit["phase II cube"] + (first + second) * unit["store a cube"]
@@ -216,7 +218,7 @@ def costs(cases, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
-    parser.add_argument("--parts", nargs="+", configuration=PARTS, default=PARTS[:3])
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:3])
     parser.add_argument("--cases", type=int, default=48, help="the most cases of DATA to use")
     parser.add_argument("--seconds", type=float, default=30, help="of training")
     parser.add_argument("--phantoms", type=int, nargs=2, default=(100, 1000))

@@ -32,7 +32,7 @@ def measure(image, brain, spacing_mm):
 def variants(case, rng):
     """The case's measures as it is, without its tumour, and with thick slices and a bias field."""
     yield measure(case.image, case.brain, case.spacing_mm)
-    yield measure(case.image * (case.depth == 0), case.brain, case.spacing_mm)
+    yield measure(case.image * (case.labels == 0), case.brain, case.spacing_mm)
     axes = np.ix_(*(np.linspace(-1, 1, size, dtype=np.float32) for size in case.brain.shape))
     image = ndimage.uniform_filter1d(case.image, 3, axis=rng.integers(1, 4)) * case.brain
     for channel in image:

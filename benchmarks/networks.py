@@ -15,10 +15,13 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from omtseg.config.schemes import GLIOMA
+from omtseg.models.channels import Channels
 from omtseg.models.losses import Loss
 from omtseg.models.networks import NETWORKS, build_network
 
-CHANNELS, REGIONS, TRAINING_CUBES = 4, 3, 2
+CHANNELS, TRAINING_CUBES = 4, 2
+REGIONS = Channels(GLIOMA.region_names, tuple(map(GLIOMA.indices, GLIOMA.region_names)))
 
 
 def input_shape(spatial_dims: int, cubes: int, side: int) -> tuple[int, ...]:
@@ -49,17 +52,17 @@ def measure(name: str, settings: argparse.Namespace) -> str:
     torch.set_num_threads(1)
     device, side = settings.device, settings.side
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        network = build_network(name, CHANNELS, REGIONS, settings.widths, {}, allow_import=True)
+        network = build_network(name, CHANNELS, len(REGIONS), settings.widths, {})
         dims = 2 if network.spatial_dims == 2 else 3
         network(torch.empty(input_shape(dims, 1, side)))
 
     idle_bytes = peak_bytes(device)
     layout = torch.channels_last if dims == 2 else torch.channels_last_3d
-    network = build_network(name, CHANNELS, REGIONS, settings.widths, {}, allow_import=True)
+    network = build_network(name, CHANNELS, len(REGIONS), settings.widths, {})
     network.to(device, memory_format=layout)  # type: ignore[call-overload]
     images = torch.randn(input_shape(dims, TRAINING_CUBES, side), device=device).contiguous(memory_format=layout)
-    depth = (images[:, 0] * 2).clamp(0, 3).to(torch.uint8)
-    loss = Loss({"dice": 1, "cross_entropy": 1}, {}, exclusive=False)
+    labels = (images[:, 0] * 2).clamp(0, 3).to(torch.uint8)
+    loss = Loss({"dice": 1, "cross_entropy": 1}, {})
     optimiser = torch.optim.AdamW(network.parameters())
 
     def predict() -> None:
@@ -69,7 +72,7 @@ def measure(name: str, settings: argparse.Namespace) -> str:
     def train() -> None:
         optimiser.zero_grad()
         with torch.autocast(device, torch.bfloat16, enabled=not settings.float32):
-            value = loss(network.train()(images), depth)
+            value = loss(network.train()(images), labels, REGIONS)
         value.backward()
         optimiser.step()
 

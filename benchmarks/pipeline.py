@@ -16,11 +16,12 @@ import torch
 from benchmarks.hard_masks import HARD_DENSITIES
 from benchmarks.measuring import best_seconds, omtseg, show
 from omtseg.config import layers
-from omtseg.data.case import read_case
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import GLIOMA_SEQUENCES
+from omtseg.data.case import read_case, relabelled
 from omtseg.data.find.discovery import find_cases
-from omtseg.data.labels import REGIONS
+from omtseg.data.labels import in_region
 from omtseg.data.scan import Scan
-from omtseg.data.views import build_view
 from omtseg.infer.inference import Inference
 from omtseg.infer.result import finish
 from omtseg.models.saved import ModelDescription, Training
@@ -33,52 +34,53 @@ SETTINGS = layers.apply(layers.preset("gpu"), {"view.copies": 1, "view.rotation_
 MODEL = ModelDescription(
     weights="",
     settings=SETTINGS,
-    labels="brats2023",
+    task=GLIOMA.with_sequences(GLIOMA_SEQUENCES),
     members=1,
     checkpoints=1,
     training=Training(cases=0, patients=0, fingerprints=[]),
 )
+PHASES = MODEL.phases()
 
 
 def phase_two_map(case):
     scan = Scan.of(case, SETTINGS.data.scaling)
-    return build_view(SETTINGS).place(scan, torch.from_numpy(case.depth > 0), SETTINGS.omt.predict_gamma)
+    return PHASES[-1].view.place(scan, torch.from_numpy(case.labels > 0), SETTINGS.omt.predict_gamma)
 
 
 def prepare_case(files, folder):
-    case = read_case(files, with_labels=True)
-    scan, located = Scan.of(case, SETTINGS.data.scaling), torch.from_numpy(case.depth > 0).float()
-    write_shard(f"{folder}/shard", training_samples(build_view(SETTINGS), scan, case, located, SETTINGS.omt.gammas, 0))
+    case = relabelled(read_case(files, with_labels=True), MODEL.task)
+    scan, located = Scan.of(case, SETTINGS.data.scaling), torch.from_numpy(case.labels > 0).float()
+    write_shard(f"{folder}/shard", training_samples(PHASES[-1], scan, case, located, seed=0))
 
 
-def predict_case(files, depth, folder):
+def predict_case(files, labels, folder):
     """From files to mask, with the label in place of the networks' output. Returns the seconds spent outside that."""
     start, excluded = time.process_time(), 0.0
-    work = Inference.start(read_case(files), SETTINGS, members=1)
-    for _ in range(2):
-        work.project()
+    inference = Inference.start(read_case(files), PHASES, members=1)
+    for phase in PHASES:
+        inference.project()
         paused = time.process_time()
-        (cube,) = work.cubes
+        (cube,) = inference.cubes
         voxels = cube.placement.points.round().long()  # not `to_cube`, whose cache would flatter the way back
-        labels = depth[*(axis.clamp(0, side - 1) for axis, side in zip(voxels, depth.shape, strict=True))]
-        cube.values = torch.stack([labels > region for region in range(3)]).float()
+        in_cube = labels[*(axis.clamp(0, side - 1) for axis, side in zip(voxels, labels.shape, strict=True))]
+        cube.values = torch.stack([in_region(in_cube, indices) for indices in phase.region_classes]).float()
         excluded += time.process_time() - paused
-    finish(work, MODEL).save(f"{folder}/mask.nii.gz")
+    finish(inference, MODEL, MODEL.task).save(f"{folder}/mask.nii.gz")
     return time.process_time() - start - excluded
 
 
 def measure(files, folder):
-    case = read_case(files, with_labels=True)
-    depth, cube_map = torch.from_numpy(case.depth), phase_two_map(case)
+    case = relabelled(read_case(files, with_labels=True), MODEL.task)
+    labels, cube_map = torch.from_numpy(case.labels), phase_two_map(case)
     return {
         "nibabel": best_seconds(lambda: [nibabel.load(path).get_fdata() for path in files.scan_paths]),
         "map": best_seconds(lambda: solve(cube_map.density, case.spacing_mm, 128)),
         "folds": count_folds(cube_map.points),
         "mass error": cube_map.mass_error(),
-        "enlarged": cube_map.enlarged_ratio(depth > 0),
-        **{name: cube_map.round_trip_dice(depth > region) for region, name in enumerate(REGIONS)},
+        "enlarged": cube_map.enlarged_ratio(labels > 0),
+        **{name: cube_map.round_trip_dice(in_region(labels, GLIOMA.indices(name))) for name in GLIOMA.region_names},
         "prepare": best_seconds(lambda: prepare_case(files, folder), 2),
-        "predict": min(predict_case(files, depth, folder) for _ in range(2)),
+        "predict": min(predict_case(files, labels, folder) for _ in range(2)),
     }
 
 
@@ -98,7 +100,7 @@ def main():
         show("folds, worst", column["folds"].max(), most=0)
         show("mass error, worst", column["mass error"].max(), most=0.035)
         show("enlarged ratio, mean", column["enlarged"].mean())
-        for name in REGIONS:
+        for name in GLIOMA.region_names:
             show(f"round-trip Dice {name}, mean", column[name].mean(), least=0.995)
         show("four phase II variants, files to shard, worst CPU s", column["prepare"].max(), most=2.5)
         show("prediction outside the networks, files to mask, worst CPU s", column["predict"].max(), most=1.5)

@@ -22,9 +22,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from omtseg.data.case import read_case
+from omtseg.config.schemes import GLIOMA
+from omtseg.data.case import read_case, relabelled
 from omtseg.data.find.discovery import find_cases
-from omtseg.data.labels import REGIONS
+from omtseg.data.labels import in_region
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import MapError
 from omtseg.omt import CubeMap, solve
@@ -48,7 +49,7 @@ FIGURES = {
     "mass_error": ("Mass error", ".3f", max),
     "transport_cost": ("Transport cost", ".4f", max),
     "enlarged_ratio": ("Enlarged ratio", ".2f", min),
-    **{region: (f"Round trip, {region}", ".4f", min) for region in REGIONS},
+    **{region: (f"Round trip, {region}", ".4f", min) for region in GLIOMA.region_names},
     "tetrahedra": ("Tetrahedra", ",.0f", max),
     "mass_distortion": ("Mass distortion", ".3f", max),
     "mass_ratio_sd": ("Local mass ratio, SD", ".3f", max),
@@ -57,7 +58,7 @@ FIGURES = {
 }
 # For the homotopy solver's medians at 1 mm.
 AT_MOST = {"cpu_s": 5.0, "folded_percent": 0.1, "mass_error": 0.10}
-AT_LEAST = dict.fromkeys(REGIONS, 0.99)
+AT_LEAST = dict.fromkeys(GLIOMA.region_names, 0.99)
 MAX_MEMORY_GB = 2.0
 
 Row = dict[str, Any]
@@ -68,7 +69,7 @@ class Brain:
     name: str
     flair: Tensor
     mask: Tensor
-    depth: Tensor
+    labels: Tensor
     spacing_mm: tuple[float, float, float]
 
     def density(self, phase: str) -> tuple[Tensor, Tensor | None]:
@@ -76,7 +77,7 @@ class Brain:
         equalised, support = equalise(self.flair, self.mask), grow(self.mask)
         if phase == "I":
             return whole_brain_density(equalised, support, 1.0), None
-        region = dilate(self.depth > 0, 5.0, self.spacing_mm) & self.mask
+        region = dilate(self.labels > 0, 5.0, self.spacing_mm) & self.mask
         return tumour_density(equalised, support, region, 1.75, 5.0, self.spacing_mm), region
 
     def solve(self, phase: str, solver: str, size: int) -> tuple[CubeMap, float]:
@@ -93,15 +94,15 @@ def read_brains(folder: Path, stride: int = 1) -> Iterator[Brain]:
     if not cases:
         sys.exit(f"{folder} holds no cases.")
     for files in cases[::stride]:
-        case = read_case(files, with_labels=True)
+        case = relabelled(read_case(files, with_labels=True), GLIOMA)
         flair = case.image[case.modalities.index("flair")]
-        yield Brain(case.name, *map(torch.from_numpy, (flair, case.brain, case.depth)), case.spacing_mm)
+        yield Brain(case.name, *map(torch.from_numpy, (flair, case.brain, case.labels)), case.spacing_mm)
 
 
 def phantom_brain() -> Brain:
     phantom = make_phantom(3, shape=(112, 128, 112), spacing_mm=(1.5, 1.5, 1.5))
     flair = torch.from_numpy(phantom.image[0]).float()
-    return Brain("phantom", flair, flair > 0, torch.from_numpy(phantom.depth), (1.5, 1.5, 1.5))
+    return Brain("phantom", flair, flair > 0, torch.from_numpy(phantom.labels), (1.5, 1.5, 1.5))
 
 
 def publish(name: str, table: Sequence[Sequence[str]], note: str = "") -> None:
@@ -122,9 +123,9 @@ def measure(brain: Brain, phase: str, solver: str, size: int) -> Row:
     except MapError as error:
         print(f"{brain.name}, phase {phase}, {solver}: {error}")
         return row | {"error": str(error)}
-    row |= cube_map.quality() | {"cpu_s": cpu_s, "enlarged_ratio": cube_map.enlarged_ratio(brain.depth > 0)}
+    row |= cube_map.quality() | {"cpu_s": cpu_s, "enlarged_ratio": cube_map.enlarged_ratio(brain.labels > 0)}
     row["folded_percent"] = 100 * row["folds"] / (size - 1) ** 3
-    present = ((region, brain.depth > index) for index, region in enumerate(REGIONS))
+    present = ((region, in_region(brain.labels, GLIOMA.indices(region))) for region in GLIOMA.region_names)
     return row | {region: cube_map.round_trip_dice(mask) for region, mask in present if mask.any()}
 
 
@@ -233,12 +234,12 @@ def draw(brain: Brain, path: Path) -> None:
     for row, phase in zip(figure.subplots(2, 4), PHASES, strict=True):
         for (in_brain, in_cube), solver in zip(row.reshape(2, 2), ("entropic", "homotopy"), strict=True):
             cube_map, _ = brain.solve(phase, solver, 128)
-            tumour = cube_map.to_cube(brain.depth > 0)
+            tumour = cube_map.to_cube(brain.labels > 0)
             level = int(tumour.sum(dim=(0, 1)).argmax())
             shades = {"cmap": "gray", "origin": "lower", "vmin": 0, "vmax": float(brain.flair.max())}
             in_cube.imshow(cube_map.to_cube(brain.flair)[:, :, level].T, **shades)
             in_cube.contour(tumour[:, :, level].T, [0.5], colors="tab:orange", linewidths=1)
-            in_brain.imshow(brain.flair[:, :, int((brain.depth > 0).sum(dim=(0, 1)).argmax())].T, **shades)
+            in_brain.imshow(brain.flair[:, :, int((brain.labels > 0).sum(dim=(0, 1)).argmax())].T, **shades)
             i, j, _ = cube_map.cube_to_voxel[:, :, :, level]
             lines = np.linspace(0, 127, 22).round().astype(int)
             in_brain.plot(i[:, lines], j[:, lines], i[lines].T, j[lines].T, color="tab:cyan", linewidth=0.6)
@@ -254,8 +255,8 @@ def sweep_dilation(data: Path, model: str) -> None:
     segmenter = Segmenter.load(model)
     scores = []
     for files in find_cases(str(data / "glioma-2mm/test")).cases:
-        case = read_case(files, with_labels=True)
-        found, truth = segmenter.locate(case).cpu() >= 0.5, torch.from_numpy(case.depth) > 0
+        case = relabelled(read_case(files, with_labels=True), GLIOMA)
+        found, truth = segmenter.locate(case).cpu() >= 0.5, torch.from_numpy(case.labels) > 0
         for radius_mm in DILATIONS_MM:
             covered = dilate(found, radius_mm, case.spacing_mm) & torch.from_numpy(case.brain)
             hits = int((covered & truth).sum())

@@ -80,7 +80,7 @@ def impossible_requests(data, model, scratch):
 
 
 def failing_trials(data, scratch):
-    from omtseg.tune.sweep import tune
+    from omtseg.tune.sweep import SearchOptions, tune
     from omtseg.tune.trial import Experiment
     from tests.tiny import tiny
 
@@ -90,9 +90,10 @@ def failing_trials(data, scratch):
                 os.kill(os.getpid(), signal.SIGKILL)
             return super().run(trial)
 
+    search = SearchOptions(early_stopping=False)
     Path(space := f"{scratch}/space.yaml").write_text("train.learning_rate: {grid: [0.006, 1.0e+30]}")
     with patch("omtseg.tune.sweep.Experiment", Doomed), patch("omtseg.tune.runner.DRIVER_DEATHS", 1):
-        result = tune(data, f"{scratch}/run", space, tiny({"view.phases": 1}), early_stopping=False)
+        result = tune(data, f"{scratch}/run", space, tiny({"view.phases": 1}), search=search)
     killed, diverged = (failure["message"] for failure in result.failures)
     assert "lost its driver" in killed and diverged.startswith("The loss became"), result.failures
     assert result.best is None
@@ -102,7 +103,7 @@ def failing_trials(data, scratch):
             raise OutageError("S3 is down")
 
     with patch("omtseg.tune.sweep.Experiment", Unreachable), pytest.raises(OutageError, match="S3 is down"):
-        tune(data, f"{scratch}/run", space, tiny({"view.phases": 1}), early_stopping=False)
+        tune(data, f"{scratch}/run", space, tiny({"view.phases": 1}), search=search)
 
 
 def pretended_gpu(model, data, damaged, scratch):
@@ -110,16 +111,16 @@ def pretended_gpu(model, data, damaged, scratch):
     import ray
     import torch
 
+    from omtseg.cluster.launching import Workers
     from omtseg.config import layers
     from omtseg.jobs.predict import predict
     from omtseg.jobs.train import train
-    from omtseg.runs.fitting import worker_size
     from tests.tiny import tiny
 
     ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=200 << 20)
     # Until we pretend, it is a GPU that PyTorch cannot use, and training takes the CPUs.
     settings = layers.apply(tiny().resolve(), {"train.device": "auto"})
-    assert worker_size(settings, settings.train, at_once=1) == (2, 0)
+    assert Workers.of(settings.train, settings.train).size(at_once=1) == (2, 0)
 
     streams = []
 
@@ -130,15 +131,15 @@ def pretended_gpu(model, data, damaged, scratch):
         yield from ()
 
     def work_on_the_cpu(*arguments):
-        from omtseg.runs import fitting
+        from omtseg.cluster import launching
 
         assert ray.get_gpu_ids()
-        with patch.object(fitting, "pick_device", return_value=torch.device("cpu")):
-            fitting._work(*arguments)
+        with patch.object(launching, "pick_device", return_value=torch.device("cpu")):
+            launching._on_worker(*arguments)
 
     with (
         patch("omtseg.cluster.connection.wants_gpu", return_value=True),
-        patch("omtseg.runs.fitting._work", work_on_the_cpu),
+        patch("omtseg.cluster.launching._on_worker", work_on_the_cpu),
         patch.object(fanout, "_singly", retry_nothing),
     ):
         assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model

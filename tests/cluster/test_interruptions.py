@@ -42,7 +42,7 @@ def results(run):
 
 
 def masks(out):
-    found = {path.name: read_mask(str(path)).depth.tobytes() for path in Path(out).glob("*.nii.gz")}
+    found = {path.name: read_mask(str(path)).labels.tobytes() for path in Path(out).glob("*.nii.gz")}
     return found, [(row["case"], row["status"], row["wt_ml"]) for row in read_csv(str(out / "cases.csv"))]
 
 

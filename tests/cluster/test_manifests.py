@@ -260,7 +260,7 @@ def test_an_entrypoint_is_a_valid_command_that_its_cluster_can_serve(job):
         assert given["device"] == "cuda"
         return
     settings = layers.apply(layers.preset(given["preset"]), layers.parse_overrides(given["overrides"]))
-    check_settings(settings, trust_code=False)
+    check_settings(settings)
     (gpus,) = (group for group in spec["rayClusterSpec"]["workerGroupSpecs"] if group["groupName"] == "gpu")
     assert settings.train.device == "cuda"
     assert settings.train.workers <= gpus["maxReplicas"]

@@ -43,7 +43,7 @@ def bucket(s3_bucket):  # noqa: F811
 
 def masks(folder):
     paths = [path for path in storage.list_files(str(folder)) if path.endswith(".nii.gz")]
-    return {storage.name(path): read_mask(path).depth for path in paths}
+    return {storage.name(path): read_mask(path).labels for path in paths}
 
 
 def assert_same_masks(folder, model, data, scratch):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from omtseg.config.schemes import GLIOMA
 from omtseg.config.settings import PredictSettings
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.errors import InputError
@@ -38,9 +39,9 @@ def test_voting_drops_the_voters_that_disagree_region_by_region():
 
 
 def test_clean_up_drops_specks_and_little_et_but_never_the_whole_tumour():
-    depth = np.array([[[1, 3, 3, 2, 0, 0, 3]]], np.uint8)
-    assert clean_up(depth, 8.0, PredictSettings(min_et_mm3=17, min_component_mm3=1000)) == 3
-    assert depth.ravel().tolist() == [1, 2, 2, 2, 0, 0, 0]
+    labels = np.array([[[1, 3, 3, 2, 0, 0, 3]]], np.uint8)
+    assert clean_up(labels, GLIOMA, 8.0, PredictSettings(min_et_mm3=17, min_component_mm3=1000)) == 3
+    assert labels.ravel().tolist() == [1, 2, 2, 2, 0, 0, 0]
 
 
 def test_a_prediction_is_the_same_with_a_label_a_broken_one_and_none(segmenter, case):
@@ -95,14 +96,15 @@ def test_a_tumour_free_brain_is_flagged(segmenter, tmp_path):
     assert row["wt_ml"] < 5
 
 
-@pytest.mark.parametrize("blinded", ["net0s", "networks"])
+@pytest.mark.parametrize("blinded", ["net0", "main"])
 def test_finding_nothing_is_said(trained_run, case, blinded):
     segmenter = Segmenter.load(trained_run / "model")
-    for network in segmenter.net0s if blinded == "net0s" else segmenter.networks[0]:
+    (checkpoints,) = segmenter.networks[[phase.name for phase in segmenter.phases].index(blinded)]
+    for network in checkpoints:
         network.parts[0].head.bias.data.fill_(-1e4)
     row = segmenter.segment(case).row
     assert row["review"]
-    if blinded == "net0s":
+    if blinded == "net0":
         assert "Net0 found nothing" in row["review_reason"]
         assert row["wt_ml"] > 0  # phase II still saw the whole brain
     else:

@@ -12,7 +12,7 @@ from omtseg.errors import InputError
 from omtseg.infer import Segmenter
 from omtseg.jobs.clean import clean
 from omtseg.jobs.prepare import prepare
-from omtseg.jobs.train import train
+from omtseg.jobs.train import Folds, train
 from omtseg.models.networks import NETWORKS
 from omtseg.runs.configuration import Configuration
 from omtseg.storage.tables import read_csv
@@ -30,6 +30,10 @@ def stamps(folder, pattern):
 
 def model_id(run):
     return Segmenter.load(run / "model").description.id
+
+
+def net0s(segmenter):
+    return [network for (network,) in segmenter.networks[0]]
 
 
 def smallest(preset):
@@ -141,14 +145,14 @@ def spoil_labels(data, names):
 def learned(run):
     """The loss of every epoch, and Net0's weights. Validation labels may choose among the main checkpoints."""
     net0 = [
-        tensor.tolist() for network in Segmenter.load(run / "model").net0s for tensor in network.state_dict().values()
+        tensor.tolist() for network in net0s(Segmenter.load(run / "model")) for tensor in network.state_dict().values()
     ]
     return [(row["fold"], row["loss"]) for row in read_csv(str(run / "history.csv"))], net0
 
 
 @pytest.mark.parametrize("kind", ["split", "fine-tuning", "folds"])
 def test_no_held_out_label_reaches_training(data, tmp_path, kind):
-    configuration, options = tiny({"split.test": 0.2}), {"folds": 2} if kind == "folds" else {}
+    configuration, options = tiny({"split.test": 0.2}), {"folds": Folds(2)} if kind == "folds" else {}
     if kind == "fine-tuning":
         for seed in range(4):
             write_phantom(str(tmp_path / "other" / f"p{seed}"), make_phantom(30 + seed))
@@ -157,7 +161,7 @@ def test_no_held_out_label_reaches_training(data, tmp_path, kind):
     def outcome(name):
         train(str(data), str(tmp_path / name), configuration, **options)
         losses, net0 = learned(tmp_path / name)
-        return [row for row in losses if row[0] != "1"], net0[: len(net0) // options.get("folds", 1)]
+        return [row for row in losses if row[0] != "1"], net0[: len(net0) // (2 if kind == "folds" else 1)]
 
     plain = outcome("plain")
     parts = {
@@ -174,14 +178,14 @@ def test_no_held_out_label_reaches_training(data, tmp_path, kind):
 
 
 def test_folds_one_at_a_time_give_pooled_scores_and_one_model(phantoms, tmp_path):
-    assert train(str(phantoms), str(tmp_path), tiny(), folds=2, fold=1).model is None
-    result = train(str(phantoms), str(tmp_path), fold=0)
+    assert train(str(phantoms), str(tmp_path), tiny(), folds=Folds(2, only=1)).model is None
+    result = train(str(phantoms), str(tmp_path), folds=Folds(only=0))
     assert (
         result.scores["validation"].cases
         == len({row["case"] for row in read_csv(str(tmp_path / "validation.csv"))})
         == 6
     )
-    one, other = Segmenter.load(result.model).net0s
+    one, other = net0s(Segmenter.load(result.model))
     assert not one.parts[0].head.weight.equal(other.parts[0].head.weight)
 
 
@@ -230,8 +234,8 @@ def test_the_disk_estimate_is_close_and_refuses_early(phantoms, trained_run, tmp
     from omtseg.jobs.check import check
     from omtseg.runs.preparing import estimate_bytes
 
-    settings, entries = Segmenter.load(trained_run / "model").settings, check(str(phantoms)).entries
-    estimate = sum(estimate_bytes(settings, entry, focused=focused) for entry in entries for focused in (False, True))
+    phases, entries = Segmenter.load(trained_run / "model").phases, check(str(phantoms)).entries
+    estimate = sum(estimate_bytes(phase, entry) for entry in entries for phase in phases)
     assert 0.8 < estimate / sum(path.stat().st_size for path in trained_run.rglob("*.parquet")) < 2.5
     monkeypatch.setattr(storage, "free_bytes", lambda folder: 1000)
     with pytest.raises(InputError, match="GB free"):
@@ -271,7 +275,7 @@ def test_a_case_that_cannot_be_mapped_costs_no_finished_work(phantoms, tmp_path,
 
 def test_a_held_out_case_that_fails_scores_zero_until_it_is_mended(phantoms, tmp_path, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr("omtseg.runs.publishing.region_dice", None)
+        broken.setattr("omtseg.runs.held_out.Overlap", None)
         first = train(str(phantoms), str(tmp_path), tiny({"net0.epochs": 10, "train.epochs": 15}))
     assert first.unscored
     assert Segmenter.load(first.model).description.scores["validation"].dice["WT"] == 0
@@ -304,4 +308,4 @@ def test_a_users_own_network_trains_and_loads_only_when_trusted(phantoms, tmp_pa
     ).model
     with pytest.raises(InputError, match="--trust-code"):
         Segmenter.load(model)
-    assert type(Segmenter.load(model, trust_code=True).net0s[0].parts[0]).__module__ == "mine"
+    assert type(net0s(Segmenter.load(model, trust_code=True))[0].parts[0]).__module__ == "mine"

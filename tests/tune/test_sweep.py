@@ -14,11 +14,12 @@ from omtseg.cli.commands import app
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.splits import Splits
 from omtseg.errors import InputError
-from omtseg.jobs.train import train
-from omtseg.runs import preparing, publishing, stages
+from omtseg.jobs.train import Folds, train
+from omtseg.runs import held_out, preparing, stages
 from omtseg.runs.configuration import Configuration
+from omtseg.runs.network_job import NetworkJob
 from omtseg.storage.tables import read_csv
-from omtseg.tune.sweep import tune
+from omtseg.tune.sweep import SearchOptions, tune
 from omtseg.tune.trial import Experiment, Trial
 from tests.cluster.forks import forking
 from tests.tiny import tiny, tiny_arguments
@@ -46,9 +47,9 @@ def work(monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, **k: (done[kind].append(describe(*a)), real(*a, **k))[1])
 
-    spy(stages, "fit_network", "fitted", lambda job, *_: "net0" if job.net0 else "main")
+    spy(NetworkJob, "launch", "fitted", lambda job, *_: job.feed.phase.name)
     spy(preparing.shards, "write_shard", "shards", lambda path, _: path)
-    spy(publishing, "read_case", "scored", lambda files, _: files.name)
+    spy(held_out, "read_case", "scored", lambda files, _: files.name)
     return done
 
 
@@ -138,14 +139,15 @@ def test_a_changed_scan_is_swept_afresh(phantoms, swept, space, tmp_path, work):
     shutil.copytree(phantoms, data := tmp_path / "data")
     changed = Splits.model_validate(storage.read_json(str(run / "splits.json"))).train()[0]
     write_phantom(str(data / changed), make_phantom(77))
-    tune(str(data), str(run), space(RATES), trials=1)
+    tune(str(data), str(run), space(RATES), search=SearchOptions(trials=1))
     assert work["fitted"]
     assert len(read_csv(str(run / "trials.csv"))) == 1
 
 
 def test_a_loss_sweep_prepares_nothing_twice_and_leaves_the_test_split_alone(phantoms, space, tmp_path, work):
     configuration = tiny({"split.test": 0.2})
-    tune(str(phantoms), str(tmp_path), space("loss.dice: {grid: [0.5, 2]}"), configuration, early_stopping=False)
+    search = SearchOptions(early_stopping=False)
+    tune(str(phantoms), str(tmp_path), space("loss.dice: {grid: [0.5, 2]}"), configuration, search=search)
     splits = Splits.model_validate(storage.read_json(str(tmp_path / "splits.json")))
     assert work["fitted"] == ["net0", "main", "main"]
     assert len(work["shards"]) == len(set(work["shards"])) == 2 * (6 - len(splits.test))
@@ -154,7 +156,8 @@ def test_a_loss_sweep_prepares_nothing_twice_and_leaves_the_test_split_alone(pha
 
 def test_a_dilation_sweep_trains_net0_once_and_can_be_extended(phantoms, tmp_path, work):
     for trials in (1, 2):
-        result = tune(str(phantoms), str(tmp_path), "dilation", tiny(), trials=trials, early_stopping=False)
+        search = SearchOptions(trials=trials, early_stopping=False)
+        result = tune(str(phantoms), str(tmp_path), "dilation", tiny(), search=search)
     assert [row["omt.dilation"] for row in result.rows] == [5, 3]
     assert work["fitted"] == ["net0", "main", "main"]
     assert len(work["shards"]) == 3 * 6
@@ -197,7 +200,7 @@ def test_a_space_that_cannot_run_is_refused_before_any_work(phantoms, space, tmp
 def test_a_run_whose_split_cannot_serve_is_refused(phantoms, swept, space, tmp_path):
     with pytest.raises(InputError, match="already split"):
         tune(str(phantoms), str(swept), space(RATES), tiny(LEARNS | {"split.test": 0.3}))
-    train(str(phantoms), str(tmp_path), tiny({"view.phases": 1}), folds=2, fold=0)
+    train(str(phantoms), str(tmp_path), tiny({"view.phases": 1}), folds=Folds(2, only=0))
     with pytest.raises(InputError, match="cross-validated"):
         tune(str(phantoms), str(tmp_path), space(RATES))
 

@@ -1,5 +1,6 @@
 """What users stored with any release must open, whole, in this one."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -37,8 +38,30 @@ def test_a_stored_run_is_still_finished(stored):
     before = {path: path.read_bytes() for path in stored.rglob("*.safetensors")}
     train(str(stored / "phantoms"), str(stored / "run"))
     assert {path: path.read_bytes() for path in stored.rglob("*.safetensors")} == before
+    assert [path.name for path in (stored / "run/models").iterdir()] == [
+        Segmenter.load(stored / "run/model").description.id
+    ]
 
 
 def test_stored_shards_open(stored):
-    shapes = [shards.read_sample(str(path), 0)["image"].shape for path in stored.rglob("*.parquet")]
-    assert shapes == [(12, 12, 12, 4)] * 4
+    samples = [shards.read_sample(str(path), 0) for path in stored.rglob("*.parquet")]
+    assert [sample["image"].shape for sample in samples] == [(12, 12, 12, 4)] * 4
+    classes = len(Segmenter.load(stored / "run/model").task.classes)
+    assert [sample["labels"].unique().tolist() for sample in samples if "labels" in sample] == [
+        [*range(classes + 1)]
+    ] * 2
+    counted = [
+        (sample["class_voxels"], sample["truth"].flatten().bincount()[1:]) for sample in samples if "truth" in sample
+    ]
+    assert len(counted) == 2 and all(stated.equal(found) for stated, found in counted)
+
+
+def test_a_stored_run_goes_on_from_its_shards(stored):
+    """With its main network gone, it trains that again from the shards that are there, under the same name."""
+    main = max((stored / "run/networks").iterdir(), key=lambda folder: next(folder.glob("weights-*")).stat().st_size)
+    first_loss = json.loads((main / "stage.json").read_text())["history"][0]["loss"]
+    shutil.rmtree(main)
+    before = {path: path.read_bytes() for path in stored.rglob("*.parquet")}
+    train(str(stored / "phantoms"), str(stored / "run"))
+    assert {path: path.read_bytes() for path in stored.rglob("*.parquet")} == before
+    assert json.loads((main / "stage.json").read_text())["history"][0]["loss"] == pytest.approx(first_loss, rel=1e-3)

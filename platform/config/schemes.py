@@ -121,7 +121,10 @@ def first_release_task(scheme: str, sequences: Iterable[str]) -> Task:
 
 def task_key(task: Task) -> dict[str, Any] | None:
     """What a task adds to the name of a stage or a model. BraTS's three tissues add nothing, as in format 1."""
-    return None if task.learned() == GLIOMA.learned() else task.learned()
+    if task.learned() == GLIOMA.learned():
+        return None
+    # By their own names, since the list of known tissues may grow.
+    return task.learned() | {"classes": task.class_names, "absent": task.absent}
 
 
 def pooled(tasks: Iterable[Task]) -> Task:

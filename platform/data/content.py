@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from omtseg import storage
-from omtseg.config.schemes import SCHEMES
+from omtseg.config.schemes import SCHEMES, task_key
 from omtseg.config.task import Task
 from omtseg.data import images
 from omtseg.data.find.files import CaseFiles
@@ -46,6 +46,6 @@ def _meaning(scheme: Task | None) -> Any:
     """What decides how a label file is read. Colours and sequences play no part."""
     if scheme is None:
         return None
-    meaning = [scheme.learned(), sorted(scheme.index_of_value.items()), scheme.any_value]
+    meaning = [scheme.class_names, task_key(scheme), sorted(scheme.index_of_value.items()), scheme.any_value]
     known = SCHEMES.get(scheme.name)
     return scheme.name if known and scheme.with_sequences(()) == known else meaning

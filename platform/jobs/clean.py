@@ -1,8 +1,12 @@
 """`clean`: remove what a run can rebuild."""
 
+import re
+
 from omtseg import storage
 from omtseg.errors import InputError
 from omtseg.runs.folder import Run
+
+_REBUILDABLE = re.compile(r"shards/[0-9a-f]{20}/[0-9a-f]{20}\.parquet|models/weights-[0-9a-f]{20}\.safetensors")
 
 
 def clean(folder: str) -> int:
@@ -22,7 +26,7 @@ def clean(folder: str) -> int:
         if parts[0] == "checkpoints":
             ours = storage.exists(run.network(parts[-1].partition(".")[0], "stage.json"))
         else:
-            ours = (parts[0] == "shards" and path.endswith(".parquet")) or parts[0] == "models"
+            ours = bool(_REBUILDABLE.fullmatch("/".join(parts)))
         if ours:
             storage.remove(path)
             freed += size

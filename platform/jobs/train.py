@@ -20,7 +20,7 @@ from omtseg.runs.fine_tuning import fine_tuning_sequences, fine_tuning_settings,
 from omtseg.runs.folder import Run
 from omtseg.runs.held_out import score_held_out
 from omtseg.runs.publishing import assemble, publish
-from omtseg.runs.stages import Fold, Pipeline
+from omtseg.runs.stages import Fold, Pipeline, with_etag_names
 from omtseg.runs.study import Folds, Study, note, open_study, save_splits, with_sequences, with_spacing
 
 __all__ = ["Configuration", "Folds", "ReadOptions", "Trained", "train"]
@@ -84,6 +84,7 @@ def train(
         settings = with_sequences(settings, study.task.sequences)
         check_settings(settings, study.task)
         fitted = with_spacing(settings, study.training(None))
+        study = with_etag_names(study, fitted)
         pipelines = [Pipeline(study, fitted, number) for number in range(study.splits.folds) or [None]]
         if changes:
             _accept_changes(pipelines, changes, status)
@@ -126,27 +127,21 @@ def _run_all(pipelines: Sequence[Pipeline], at_once: int) -> None:
 
 
 def _accept_changes(pipelines: Sequence[Pipeline], changes: dict[str, tuple[Any, Any]], status: Status) -> None:
-    """Refuse the new settings that would change a phase which every fold has finished."""
+    """Refuse the new settings that would change a finished network."""
     study = pipelines[0].study
 
-    def finished_keys(settings: Settings) -> list[list[str]]:
+    def finished_keys(settings: Settings) -> set[str]:
         fitted = with_spacing(settings, study.training(None))
-        stages = (Pipeline(study, fitted, pipeline.fold).finished_stages() for pipeline in pipelines)
-        return [[stage.key for stage in finished] for finished in stages]
+        return {stage.key for each in pipelines for stage in Pipeline(study, fitted, each.fold).finished_stages()}
 
     before = study.run.settings()
     assert before is not None
-    earlier = finished_keys(before)
-    phases = min(map(len, earlier))
-
-    def keeps_finished_phases(settings: Settings) -> bool:
-        return all(now[:phases] == then[:phases] for now, then in zip(finished_keys(settings), earlier, strict=True))
-
-    if phases and not keeps_finished_phases(pipelines[0].settings):
+    finished = finished_keys(before)
+    if not finished <= finished_keys(pipelines[0].settings):
         culprits = dict(changes)
         for key, (_, new) in changes.items():
             with suppress(InputError):  # some settings are valid only together
-                if keeps_finished_phases(layers.apply(before, {key: new})):
+                if finished <= finished_keys(layers.apply(before, {key: new})):
                     del culprits[key]
         study.run.refuse(culprits or changes, f"A finished network of {study.run.folder}")
     described = ", ".join(f"{key} is now {new} and was {old}" for key, (old, new) in changes.items())

@@ -24,6 +24,10 @@ CARD = "README.md"
 Member = Sequence[Sequence[Weights]]
 
 
+class NewerFormatError(InputError):
+    """The model is sound, and needs a later release."""
+
+
 class Training(BaseModel):
     cases: int
     patients: int
@@ -84,7 +88,9 @@ def read_description(folder: str) -> ModelDescription:
         raise InputError(f"{folder} is not a model: it has no {DESCRIPTION}. {hint}") from None
     version = values.get("format") if isinstance(values, Mapping) else None
     if isinstance(version, int) and version > FORMAT:
-        raise InputError(f"{path} has model format {version}, and this omtseg reads up to {FORMAT}. Upgrade omtseg.")
+        raise NewerFormatError(
+            f"{path} has model format {version}, and this omtseg reads up to {FORMAT}. Upgrade omtseg."
+        )
     try:
         settings = stored_settings(values["settings"])
         if values.get("format", 1) == 1:

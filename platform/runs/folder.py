@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from pydantic import ValidationError
+
 from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.schemes import SCHEMES
@@ -13,6 +15,7 @@ from omtseg.config.stored import stored_settings
 from omtseg.config.task import Task
 from omtseg.data.find.names import parse_channels
 from omtseg.data.find.options import ReadOptions
+from omtseg.data.splits import Splits
 from omtseg.errors import InputError
 from omtseg.storage.outputs import OutputFolder
 
@@ -67,6 +70,15 @@ class Run:
     def settings(self) -> Settings | None:
         record = self.record()
         return stored_settings(record["settings"]) if record else None
+
+    def splits(self) -> Splits | None:
+        try:
+            return None if (values := self.read("splits.json")) is None else Splits.model_validate(values)
+        except ValidationError:
+            raise InputError(
+                f"{self.path('splits.json')} was not written by omtseg. Move it out of the run's folder. "
+                "To use nnU-Net's folds, name their file with --splits."
+            ) from None
 
     def is_unfinished(self) -> bool:
         """Whether training began, and has not yet led to a model."""

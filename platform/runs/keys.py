@@ -29,8 +29,8 @@ def shards_key(settings: Settings, phases: Sequence[Phase], earlier_weights: str
     terms = [_SAMPLES_VERSION, data, view.name, view.identity(earlier_weights is not None)]
     if earlier_weights is not None:
         terms += [storage.name(earlier_weights), sampling.tumour_threshold, phases[-2].sampling.predict_gamma]
-    if (classes := phase.task.learned()["classes"]) != GLIOMA.learned()["classes"]:
-        terms.append(classes)
+    if phase.task.learned()["classes"] != GLIOMA.learned()["classes"]:
+        terms.append(phase.task.class_names)
     if validation:
         return key_of(*terms, "validation", sampling.predict_gamma)
     return key_of(*terms, variants(phase), (sampling.rotation_degrees, sampling.fresh_views))

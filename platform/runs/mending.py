@@ -22,12 +22,20 @@ def mend_network(run: Run, key: str) -> None:
         manifest = _manifest_from_progress(run, key)
         if manifest:
             storage.write_json(path, manifest)
-    if manifest and (
-        weights.is_whole(run.network(key, manifest["weights"])) or _restore(run, key, manifest["weights"])
-    ):
+    if manifest and (_is_sound(run.network(key, manifest["weights"])) or _restore(run, key, manifest["weights"])):
         return
-    say(f"The network in {run.network(key)} is damaged, and no model holds a copy, so it is trained again.")
+    say(f"The network in {run.network(key)} is damaged, and no model holds a sound copy, so it is trained again.")
     storage.remove(path)
+
+
+def _is_sound(path: str) -> bool:
+    """Whole, and finite: the first release could finish with weights that are not numbers."""
+    try:
+        return bool(weights.read(path))
+    except storage.StorageError:
+        raise
+    except InputError:
+        return False
 
 
 def _manifest_from_progress(run: Run, key: str) -> dict[str, Any] | None:

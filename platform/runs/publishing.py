@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from omtseg import storage
 from omtseg.config.settings import Settings
+from omtseg.errors import InputError
 from omtseg.models import saved, weights
 from omtseg.models.card import model_card
 from omtseg.models.phase import phases_of
 from omtseg.models.saved import ModelDescription, Training
+from omtseg.report.progress import say
 from omtseg.runs.folder import Run
 from omtseg.runs.stages import Fold
 from omtseg.runs.study import Study, with_sequences
+from omtseg.storage.outputs import short_hash
 
 
 def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[ModelDescription, bytes]:
@@ -61,10 +64,18 @@ def _same(one: ModelDescription, other: ModelDescription) -> bool:
 
 
 def _description_in(run: Run, name: str) -> ModelDescription | None:
-    """None where there is none, or only a damaged one. Other JSON of that name is refused, and so left alone."""
-    if run.read_rebuildable(name, saved.DESCRIPTION) is None:
+    """None where there is none, or only one that cannot be read. That may be a user's file, so it is set aside."""
+    path = run.path(name, saved.DESCRIPTION)
+    try:
+        return saved.read_description(run.path(name)) if storage.exists(path) else None
+    except (storage.StorageError, saved.NewerFormatError):
+        raise
+    except InputError:
+        content = storage.read_bytes(path)
+        storage.write_bytes(aside := run.path(f"unreadable-{short_hash(content)[:8]}-{saved.DESCRIPTION}"), content)
+        say(f"{path} does not describe a model. It is kept as {aside}.")
+        storage.remove(path)
         return None
-    return saved.read_description(run.path(name))
 
 
 def _archive(run: Run, earlier: ModelDescription) -> None:

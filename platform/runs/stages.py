@@ -6,7 +6,7 @@ and lets the trials of a sweep share work.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from omtseg.runs.mending import mend_network
 from omtseg.runs.network_job import NetworkJob, Start
 from omtseg.runs.preparing import ShardSet, check_disk, missing_shards, remove_damaged
 from omtseg.runs.study import Study, listed
+from omtseg.runs.survey_cache import keep_etag_names, possible_etag_names
 from omtseg.storage.keys import key_of
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Feed
@@ -211,3 +212,18 @@ class Pipeline:
             say(message)
         if stage.weights and len(stage.history) < phase.schedule.epochs:
             say(f"{name} had time for {len(stage.history)} of {phase.schedule.epochs} epochs, because of max_minutes.")
+
+
+def with_etag_names(study: Study, settings: Settings) -> Study:
+    """The study under the first release's names for cases on S3, if the run has a network that is named after them.
+
+    This finds them where that release's survey has been removed with the rest of `cache/`.
+    """
+    names = possible_etag_names(study.run, study.entries.values())
+    entries = {name: replace(case, key=names.get(case.key, case.key)) for name, case in study.entries.items()}
+    renamed = replace(study, entries=entries)
+    folds = range(study.splits.folds) or [None]
+    if names and any(Pipeline(renamed, settings, fold).stages()[0].history for fold in folds):
+        keep_etag_names(study.run, names)
+        return renamed
+    return study

@@ -142,15 +142,16 @@ def open_study(
         raise InputError(f"{len(status.failures)} problem(s) in {data}:{listed(status.failures)}\n{remedy}")
     if status.failures:
         note(status, f"Left out, as asked:{listed(status.failures)}")
-    earlier = run.read("splits.json")
+    earlier = run.splits()
+    count = earlier.folds if earlier else 0
     splits = make_splits(
         [entry.files for entry in entries.values()],
         {name: entry.summary.fingerprint for name, entry in entries.items()},
         validation_fraction=settings.split.validation,
         test_fraction=settings.split.test,
-        folds=(earlier or {}).get("folds", 0) if folds.count is None else folds.count,
+        folds=count if folds.count is None else folds.count,
         seed=settings.split.seed,
-        earlier=Splits.model_validate(earlier) if earlier else None,
+        earlier=earlier,
         imported=storage.absolute(folds.splits_file) if folds.splits_file else None,
     )
     task = task_of(run, list(entries.values()), sequences)

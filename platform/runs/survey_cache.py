@@ -1,6 +1,7 @@
 """What a run remembers about its cases, so that none is checked twice, and none is renamed."""
 
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +15,7 @@ CHECKS_VERSION = 3  # raise it when a check changes, so that cases are checked a
 SAVE_SECONDS = 2.0
 _SAVING_SHARE = 0.05  # of the time, at most, as the file grows
 
+_ETAG_NAMES = "etag_names.json"
 _BY_VERSION = TypeAdapter(dict[str, Surveyed])
 
 
@@ -45,20 +47,30 @@ class SurveyCache:
             self._due = time.monotonic() + max(SAVE_SECONDS, (time.monotonic() - started) / _SAVING_SHARE)
 
 
-def etag_names(run: Run, entries: list[CheckedCase]) -> dict[str, str]:
+def etag_names(run: Run, cases: Sequence[CheckedCase]) -> dict[str, str]:
     """The names that the first release gave to cases on S3, by their content. Its stages are named after them.
 
-    It hashed ETags. They are noted here while they still hold, so that the scans can be moved afterwards.
+    It hashed ETags, and its own survey lists them. They are noted while they still hold, so that the scans can be
+    moved afterwards.
     """
+    names: dict[str, str] = run.read_rebuildable(_ETAG_NAMES) or {}
+    if candidates := possible_etag_names(run, [case for case in cases if case.key not in names]):
+        modalities = run.record()["settings"]["data"]["modalities"]
+        surveys = (f"survey-{key_of(modalities, trust)}.json" for trust in (False, True))
+        known = {key for name in surveys for key in run.read_rebuildable("cache", name) or ()}
+        if found := {key: name for key, name in candidates.items() if name in known}:
+            return keep_etag_names(run, found)
+    return names
+
+
+def possible_etag_names(run: Run, cases: Iterable[CheckedCase]) -> dict[str, str]:
+    """What `etag_names` would be if the first release read these very files."""
     if run.record().get("case_keys") == "content":
         return {}
-    names: dict[str, str] = run.read("etag_names.json") or {}
-    remote = [entry for entry in entries if entry.version != entry.key and entry.key not in names]
-    if remote:
-        data = run.record()["settings"]["data"]
-        surveys = (f"survey-{key_of(data['modalities'], trust)}.json" for trust in (False, True))
-        known = {key for name in surveys for key in run.read_rebuildable("cache", name) or ()}
-        if found := {entry.key: entry.version for entry in remote if entry.version in known or not known}:
-            names |= found
-            storage.write_json(run.path("etag_names.json"), names)
+    return {case.key: case.version for case in cases if case.version != case.key}
+
+
+def keep_etag_names(run: Run, found: dict[str, str]) -> dict[str, str]:
+    names: dict[str, str] = (run.read_rebuildable(_ETAG_NAMES) or {}) | found
+    storage.write_json(run.path(_ETAG_NAMES), names)
     return names

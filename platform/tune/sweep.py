@@ -69,7 +69,7 @@ def tune(
     if at_once is not None and at_once < 1:
         raise InputError(f"--at-once must be at least 1, not {at_once}.")
     variants = _checked(settings, plan, configuration)
-    if run.record().get("init") or (run.read("splits.json") or {}).get("folds"):
+    if run.record().get("init") or ((splits := run.splits()) and splits.folds):
         raise InputError(f"{run.folder} is fine-tuned or cross-validated, and a sweep is neither. Choose a new RUN.")
     run.check_split(settings)
     if not run.record().get("training"):  # a trained run keeps its settings, and lends the sweep its stages

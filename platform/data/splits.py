@@ -72,6 +72,7 @@ class _Group:
             raise InputError(
                 f"One patient or scan would be in two parts of the split: {'; '.join(dict.fromkeys(self.reasons))}. "
                 "Put these cases in one part, remove the cases that link them, or start a new run."
+                + _guessed_visits(self.cases)
             )
 
     def draw(self, seed: int, purpose: str) -> float:
@@ -204,8 +205,8 @@ def _refuse_leaks(cases: Sequence[CaseFiles], remembered: list[Assignment]) -> N
         raise InputError(
             f"This run's split leaks: {len(divided)} patient(s) are in two parts. For example {visits}, and they are "
             f"the same patient, {divided[0]}. Its held-out scores are therefore too good, but its model can still "
-            "be used. Train in a new RUN folder, which splits by patient. If these are different people, list the "
-            "cases in a manifest with a patient column."
+            "be used. Train in a new RUN folder, which splits by patient."
+            + _guessed_visits([case for case in cases if case.patient == divided[0]])
         )
 
 
@@ -219,8 +220,24 @@ def _fill_empty_parts(groups: list[_Group], parts: list[Part], needed: list[Part
                 f"No patient is left for {_describe(empty)}: there are {len(groups)}, and {len(needed)} parts to fill "
                 "without moving those already assigned. Add cases, or ask for fewer folds or a fraction of 0. "
                 "`omtseg check` shows each case's patient, and a manifest's patient column overrides it."
+                + _guessed_visits([case for group in groups for case in group.cases])
             )
         parts[max(movable, key=lambda at: (sizes[parts[at]], groups[at].draw(seed, "part")))] = empty
+
+
+def _guessed_visits(cases: Sequence[CaseFiles]) -> str:
+    """Sentences to end a refusal with, if a guess from names made one patient of several of `cases`."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        if case.patient_source in ("folder", "case name"):
+            names[case.patient].append(case.name)
+    patient = max(names, key=lambda patient: len(names[patient]), default="")
+    if len(visits := names[patient]) < 2:
+        return ""
+    return (
+        f" It was guessed from their names that {len(visits)} cases, such as {visits[0]} and {visits[1]}, are visits "
+        f"of one patient, {patient}. If they are different people, list the cases in a manifest with a patient column."
+    )
 
 
 def _import_splits(path: str, folds: int, present: set[str]) -> tuple[dict[str, Part], int]:

@@ -1,5 +1,6 @@
 """Patients are judged by names alone, so these data sets are only listings."""
 
+import random
 from collections import defaultdict
 from unittest import mock
 
@@ -8,7 +9,8 @@ import pytest
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.discovery import find_cases
-from omtseg.data.splits import make_splits
+from omtseg.data.splits import Assignment, Splits, make_splits
+from omtseg.errors import InputError
 
 PEOPLE = ["p1", "p12", "p3"], ["smith", "jones", "o'neil"], ["0417", "0522", "1301"], ["GBM_017", "GBM_018", "GBM_101"]
 
@@ -90,9 +92,9 @@ def test_visits_of_public_releases():
 @pytest.mark.parametrize(
     "pattern, count",
     [
-        *((pattern, 3) for pattern in ("case_{1}/", "{0}/case_{1}/", "site{2}/{1}/", "site{2}_{1}_", "{0}/p{1}/")),
+        *((pattern, 3) for pattern in ("case_{1}/", "site_{0}/case_{1}/", "site{2}/{1}/", "site{2}_{1}_")),
         *((pattern, 3) for pattern in ("phantom-{2}-00{1}/", "BraTS2021_000{2}{1}/", "TCGA-0{2}-000{1}_")),
-        *((pattern, 9) for pattern in ("{0}/{1}/", "{0}_{1}_", "{0}_preop_00{1}_", "{0}/2020-01-0{1}/p{2}{1}/")),
+        *((pattern, 9) for pattern in ("{0}/{2}{1}/", "{0}_{1}_", "{0}_preop_00{1}_", "{0}/2020-01-0{1}/p{2}{1}/")),
         ("{0}/baseline/x{2}{1}/", 3),
         ("case_2020_{2}0{1}/", 9),
         ("{0}_preop/x{2}{1}/", 9),
@@ -102,3 +104,114 @@ def test_visits_of_public_releases():
 def test_sites_and_studies_are_not_patients(pattern, count):
     prefixes = {pattern.format(site, number, at) for at, site in enumerate(["ucla", "mgh"]) for number in range(count)}
     assert_patients(*([prefix] for prefix in prefixes))
+
+
+VISITS = [
+    names.split()
+    for names in (
+        "M0 M3 M6", "d0 d90", "w0 w12", "screening cycle2 EOT", "early late", "test retest", "scan1 scan2", "MRI1 MRI2",
+        "run-1 run-2", "2019 2020", "initial 6mo", "V0 V1 V2", "A B", "baseline followup", "vorher nachher",
+    )
+]  # fmt: skip
+LAYOUTS = ["{id}/{visit}/", "{id}_{visit}/{id}_{visit}_", "{visit}/{id}/", "{id}-{visit}_", "all/{visit}/{id}/{id}_"]
+SITE_THEN_NUMBER = [
+    "Subject_01_{:03d}", "sub-01-{:03d}", "PT-001-{:03d}", "ID_2021_{:02d}", "case_19_{:03d}", "UKER_T{:02d}",
+    "Patient_1_{:02d}", "Subject_01_02_{:03d}",
+]  # fmt: skip
+IDS = ["GBM{:03d}", "{:03d}", "GBM{:02d}", "P{}", "EGD-{:04d}", *SITE_THEN_NUMBER]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("visits", VISITS, ids="-".join)
+def test_a_numbered_stem_that_recurs_is_one_patient(layout, visits):
+    for count in (3, 14):
+        ids = [f"GBM{number + 1:03d}" for number in range(count)]
+        assert_patients(*([layout.format(id=one, visit=visit) for visit in visits] for one in ids))
+
+
+@pytest.mark.parametrize("count", [5, 9, 45])
+@pytest.mark.parametrize("pattern", [*IDS, "T{:02d}", "2021_{:03d}", "P01/GBM{:03d}", "PT01_A{:03d}", "1.2.840.{}"])
+def test_a_shared_start_does_not_make_one_patient(pattern, count):
+    assert_patients(*([pattern.format(number + 1) + "/"] for number in range(count)))
+
+
+@pytest.mark.parametrize(
+    "pattern, sizes",
+    [
+        ("Subject_{:02d}_{:03d}", [30, 30, 30]),
+        ("Subject_{:02d}_{:03d}", [20, 20, 3, 2, 2]),
+        ("PT-{:03d}-{:03d}", [9, 15]),
+        ("ID_202{}_{:02d}", [6, 7]),
+        ("S{:02d}_{:02d}", [10] * 12),
+        ("UK{}_T{:02d}", [20, 12]),
+    ],
+)
+@pytest.mark.parametrize("visits", [["/"], ["_pre/", "_post/"], ["_M0/", "_M3/"], ["/early/", "/late/"]])
+def test_sites_number_their_patients(pattern, sizes, visits):
+    ids = [pattern.format(site + 1, number + 1) for site, size in enumerate(sizes) for number in range(size)]
+    assert_patients(*([one + visit for visit in visits] for one in ids))
+
+
+@pytest.mark.parametrize(
+    "pattern, count, visits",
+    [
+        ("P{:03d}_{}_", 3, 10),
+        ("P{}_V{:02d}_", 3, 15),
+        ("P{}_T{:02d}_", 3, 6),
+        ("T{:02d}/M{}/", 20, 2),
+        ("M{1}_GBM{0:03d}/", 5, 3),
+        ("P{:02d}_{:02d}_", 24, 10),
+    ],
+)
+def test_numbered_patients_may_have_many_numbered_visits(pattern, count, visits):
+    assert_patients(*([pattern.format(number, visit) for visit in range(visits)] for number in range(count)))
+
+
+@pytest.mark.parametrize("visit, count", [("M{}", 4), ("{:02d}", 4), ("scan{:03d}", 3), ("V{:02d}", 6), ("d{:03d}", 2)])
+def test_numbered_visits_below_a_name_are_not_patients(visit, count):
+    assert_patients(*([f"{name}/{visit.format(number)}/" for number in range(count)] for name in ("ann", "bob", "cy")))
+
+
+@pytest.mark.parametrize("visits", [("_01", "_02"), ("_001", "_002"), ("", "_redo"), ("_M0", "_M3", "_M6")])
+def test_only_one_patient_came_back(visits):
+    assert_patients([f"P003{visit}/" for visit in visits], *([f"P00{number}{visits[0]}/"] for number in (1, 2)))
+    if visits[0][1:].isdigit():
+        assert_patients([f"P003{visit}/" for visit in visits], ["P001/"], ["P002/"])
+
+
+def random_study(seed):
+    """Each patient's prefixes. Two patients came to every visit, and the others missed any."""
+    draw = random.Random(seed)
+    pattern, layout, visits = draw.choice(IDS), draw.choice(LAYOUTS), draw.choice(VISITS)
+    study = []
+    for at, number in enumerate(draw.sample(range(1, 99), draw.randint(6, 25))):
+        attended = visits if at < 2 else draw.sample(visits, draw.randint(1, len(visits)))
+        study.append([layout.format(id=pattern.format(number), visit=visit) for visit in attended])
+    return study
+
+
+def test_random_studies_with_missed_visits():
+    for seed in range(150):
+        assert_patients(*random_study(seed))
+
+
+@pytest.mark.parametrize("pattern", SITE_THEN_NUMBER)
+def test_a_stored_split_of_distinct_patients_is_unchanged(pattern):
+    names = [pattern.format(number) for number in range(1, 10)]
+    entries = [
+        Assignment(case=name, patient=name, fingerprint=None, part="train" if at % 3 else "validation")
+        for at, name in enumerate(names)
+    ]
+    stored = Splits(folds=0, patient_source="case name", assignments=entries)
+    cases = cases_by_prefix([f"{name}/{name}_" for name in names])
+    assert make_splits(list(cases.values()), {}, earlier=stored) == stored
+
+
+def test_a_split_that_fails_on_a_guess_says_so():
+    cases = cases_by_prefix([f"GBM00{number}_{visit}/" for number in (1, 2) for visit in ("M0", "M3")])
+    with pytest.raises(InputError, match=r"No patient is left.*guessed.*GBM001_M0 and GBM001_M3.*manifest"):
+        make_splits(list(cases.values()), {}, folds=3)
+
+
+def test_a_few_stems_with_dozens_of_unnamed_visits_are_sites():
+    assert_patients(*([f"PT0{site}_A{site}{number:02d}/"] for site in (1, 2, 3) for number in range(30)))

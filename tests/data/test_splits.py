@@ -100,7 +100,9 @@ def test_a_stored_split_without_a_leak_is_kept_when_visits_are_recognised(seed, 
 
 def test_a_stored_split_that_leaks_is_refused_with_the_remedy():
     before = {"a_pre": "train", "a_post": "validation", "b_pre": "train"}
-    with pytest.raises(InputError, match=r"leaks.*a_pre is in train and a_post is in validation.*new RUN"):
+    with pytest.raises(
+        InputError, match=r"leaks.*a_pre is in train and a_post is in validation.*new RUN.*guessed.*manifest"
+    ):
         make_splits([case(name, name[0]) for name in before], {}, earlier=stored_by_case(before))
 
 
@@ -143,3 +145,15 @@ def test_nnunet_folds_are_imported_unless_they_leak(tmp_path):
 def test_impossible_requests(options, message):
     with pytest.raises(InputError, match=message):
         make_splits(cohort(4), {}, **options)
+
+
+@pytest.mark.parametrize("source, guessed", [("folder", True), ("manifest", False), ("BraTS id", False)])
+@pytest.mark.parametrize("split", [None, "test"])
+def test_a_refusal_blames_a_guess_only_where_there_was_one(source, guessed, split):
+    cases = [
+        CaseFiles(name, {}, patient="p", patient_source=source, split=part)
+        for name, part in (("a", "train"), ("b", split))
+    ]
+    with pytest.raises(InputError) as refusal:
+        make_splits(cases, {})
+    assert ("guessed from their names that 2 cases, such as a and b" in str(refusal.value)) == guessed

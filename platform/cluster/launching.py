@@ -3,7 +3,7 @@
 import tempfile
 import textwrap
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -93,6 +93,13 @@ def launch(
         if failures_here >= RESTARTS:
             raise OmtsegError(f"Training failed {failures_here} times at the same place. {reason}")
         say(f"A training worker was lost ({textwrap.shorten(reason, 160)}). Starting again from the last checkpoint.")
+
+
+def report_metrics(row: Mapping[str, Any]) -> None:
+    """Give Ray Train a row of history. Every worker must call it, equally often."""
+    import ray.train
+
+    ray.train.report(dict(row))
 
 
 def _causes(error: Exception) -> list[BaseException]:

@@ -91,7 +91,7 @@ class OmtSettings(Section):
 class ViewSettings(Section):
     name: str = setting("omt", "How a scan is shown to the network: `omt`, `resize`, `patches` or `slices`")
     phases: Literal[1, 2] | None = setting(None, "1 or 2. Unset, it is 2 for `omt` and `resize`, which can magnify")
-    copies: Count = setting(1, "Stored samples for each γ, each with its own pose and its own errors in Net0's mask")
+    copies: Count = setting(1, "Stored maps for each γ, each with its own pose and its own errors in Net0's mask")
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] = setting(
         0.0, "The most that a brain is turned before it is mapped"
     )
@@ -152,7 +152,7 @@ class Net0Settings(Schedule):
 
 class TrainSettings(Schedule):
     warm_start: bool = setting(False, "Start the main network from Net0's weights")
-    fresh_views: bool = setting(False, "Store each case once, and make a new map for every sample. It needs many CPUs")
+    fresh_views: bool = setting(False, "Store no maps, and make a new one for every sample, which slows each step")
     keep_best: Count = setting(3, "How many checkpoints the model keeps")
     validations: Count = setting(20, "How many times a network is validated")
     seed: Seed = setting(0, "Seeds the weights, the order of samples, the augmentation and dropout")
@@ -160,9 +160,13 @@ class TrainSettings(Schedule):
         "auto",
         "`float32`, `bfloat16` or `float16`. `auto` is bfloat16 where native, else float16 on a GPU, else float32",
     )
-    workers: Count = setting(1, "How many workers share each batch")
+    compile: bool = setting(True, "On CUDA, compile the network with `torch.compile`, which takes a while at the start")
+    workers: Count = setting(1, "How many workers share each batch. A batch that they cannot share is raised")
     cpus: Count | None = setting(None, "The CPUs of each worker. Unset, the cluster is shared out")
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto`, `cpu` or `cuda`")
+    tracker: Literal["none", "mlflow", "wandb"] = setting(
+        "none", "Also send this command's curves to `mlflow` or `wandb`. No run or model remembers it"
+    )
 
 
 class AugmentSettings(Section):

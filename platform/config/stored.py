@@ -75,7 +75,10 @@ FIRST_RELEASE: dict[str, Any] = {
     },
 }
 # Every later setting, by its dotted key, with the value that gives the behaviour from before it existed.
-ADDED: dict[str, Any] = {}
+ADDED: dict[str, Any] = {
+    "train.compile": True,
+    "train.tracker": "none",
+}
 
 
 def stored_settings(values: Mapping[str, Any]) -> Settings:
@@ -84,7 +87,12 @@ def stored_settings(values: Mapping[str, Any]) -> Settings:
     for key, earlier in ADDED.items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree).setdefault(name, earlier)
-    return Settings.model_validate(tree)
+    return without_tracker(Settings.model_validate(tree))
+
+
+def without_tracker(settings: Settings) -> Settings:
+    """Only a command's own user may have its curves sent anywhere, so no run or model passes that choice on."""
+    return settings.model_copy(update={"train": settings.train.model_copy(update={"tracker": "none"})})
 
 
 def hashed_values(settings: Settings) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from omtseg.omt.density import equalise, grow
 from omtseg.omt.grids import Spacing
 
 SAMPLE = 200_000  # voxels of the box that estimate a sequence's centre and spread
+COARSE_MM = 3.0
 LIMIT = 30.0  # of a scaled intensity, so that half precision never overflows
 
 
@@ -40,6 +41,34 @@ class Scan:
     def support(self) -> Tensor:
         """Where densities are positive."""
         return grow(self.brain)
+
+    @cached_property
+    def coarse(self) -> "CoarseScan":
+        """What a density needs, over blocks that are about as large as the solver's cells."""
+        steps = tuple(max(1, int(COARSE_MM / side + 1e-3)) for side in self.spacing_mm)
+        i, j, k = (side * step for side, step in zip(self.spacing_mm, steps, strict=True))
+        brain, support = (block_shares(mask, steps) for mask in (self.brain, self.support))
+        equalised = block_shares(self.equalised, steps) / brain.clamp(min=1e-6)
+        return CoarseScan(equalised, support >= 0.5, (i, j, k), steps)
+
+
+@dataclass(frozen=True, eq=False)
+class CoarseScan:
+    equalised: Tensor
+    support: Tensor
+    spacing_mm: Spacing
+    steps: tuple[int, ...]  # voxels along each side of a block
+
+
+def block_shares(volume: Tensor, steps: tuple[int, ...]) -> Tensor:
+    """The mean of each block of (I, J, K), counting what lies beyond its end as zero."""
+    for axis, step in enumerate(steps):
+        total = volume[(slice(None),) * axis + (slice(None, None, step),)].float().clone()
+        for offset in range(1, step):
+            part = volume[(slice(None),) * axis + (slice(offset, None, step),)]
+            total.narrow(axis, 0, part.shape[axis]).add_(part)
+        volume = total.div_(step)
+    return volume
 
 
 def _scaled(channel: Tensor, brain: Tensor, scaling: str) -> Tensor:

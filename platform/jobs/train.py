@@ -8,6 +8,7 @@ from typing import Any
 from omtseg import storage
 from omtseg.cluster import connection
 from omtseg.cluster.launching import Workers
+from omtseg.cluster.tracking import check_tracker
 from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data.find.options import ReadOptions
@@ -21,7 +22,16 @@ from omtseg.runs.folder import Run
 from omtseg.runs.held_out import score_held_out
 from omtseg.runs.publishing import assemble, publish
 from omtseg.runs.stages import Fold, Pipeline, with_etag_names
-from omtseg.runs.study import Folds, Study, note, open_study, save_splits, with_sequences, with_spacing
+from omtseg.runs.study import (
+    Folds,
+    Study,
+    note,
+    open_study,
+    save_splits,
+    with_sequences,
+    with_shared_batches,
+    with_spacing,
+)
 
 __all__ = ["Configuration", "Folds", "ReadOptions", "Trained", "train"]
 
@@ -73,6 +83,7 @@ def train(
     # An unfinished run may take new settings, once it is known which of its networks they would change.
     changes = run.changes(settings) if run.is_unfinished() else {}
     run.check_split(settings)
+    check_tracker(settings, run.folder)
     if not changes:
         run.begin(settings)
 
@@ -83,11 +94,16 @@ def train(
         study.splits.train(folds.only)  # refuses a fold that does not exist
         settings = with_sequences(settings, study.task.sequences)
         check_settings(settings, study.task)
-        fitted = with_spacing(settings, study.training(None))
+        # Later commands may bring other workers, which must not change what is trained.
+        workers = record.get("batch_workers", 1) if record.get("training") else settings.train.workers
+        fitted = _fitted(settings, study, workers)
+        if (fitted.train.batch, fitted.net0.batch) != (settings.train.batch, settings.net0.batch):
+            schedule = f"a batch of {fitted.train.batch} at a rate of {fitted.train.learning_rate:g}"
+            note(status, f"So that {workers} workers can share each batch, the main network trains with {schedule}.")
         study = with_etag_names(study, fitted)
         pipelines = [Pipeline(study, fitted, number) for number in range(study.splits.folds) or [None]]
         if changes:
-            _accept_changes(pipelines, changes, status)
+            _accept_changes(pipelines, changes, workers, status)
         chosen = [pipeline for pipeline in pipelines if folds.only in (None, pipeline.fold)]
         unfinished = [pipeline for pipeline in chosen if pipeline.finished() is None]
         at_once = 1
@@ -99,6 +115,7 @@ def train(
             settings=settings.model_dump(mode="json"),
             training=True,
             unfinished=bool(unfinished) or run.is_unfinished(),
+            batch_workers=workers,
             init=init_id,
             init_path=init,
         )
@@ -118,6 +135,11 @@ def train(
         return _conclude(study, fitted, finished, len(pipelines), status)
 
 
+def _fitted(settings: Settings, study: Study, workers: int) -> Settings:
+    """The settings with what follows from the cases and from the number of workers."""
+    return with_shared_batches(with_spacing(settings, study.training(None)), workers)
+
+
 def _run_all(pipelines: Sequence[Pipeline], at_once: int) -> None:
     if at_once == 1:
         for pipeline in pipelines:
@@ -126,12 +148,14 @@ def _run_all(pipelines: Sequence[Pipeline], at_once: int) -> None:
         connection.side_by_side([pipeline.run for pipeline in pipelines], at_once)
 
 
-def _accept_changes(pipelines: Sequence[Pipeline], changes: dict[str, tuple[Any, Any]], status: Status) -> None:
+def _accept_changes(
+    pipelines: Sequence[Pipeline], changes: dict[str, tuple[Any, Any]], workers: int, status: Status
+) -> None:
     """Refuse the new settings that would change a finished network."""
     study = pipelines[0].study
 
     def finished_keys(settings: Settings) -> set[str]:
-        fitted = with_spacing(settings, study.training(None))
+        fitted = _fitted(settings, study, workers)
         return {stage.key for each in pipelines for stage in Pipeline(study, fitted, each.fold).finished_stages()}
 
     before = study.run.settings()

@@ -84,11 +84,6 @@ def check_settings(settings: Settings, task: Task | None = None) -> None:
     voting_orientations(settings.augment.orientations, settings.predict.orientations, view.spatial_dims)
     for phase in reversed(phases):
         phase.loss()
-        if phase.schedule.batch % settings.train.workers:
-            raise InputError(
-                f"{phase.section}.batch is the batch of all workers together, and {phase.schedule.batch} cannot be "
-                f"shared by {settings.train.workers} workers. Make it a multiple of train.workers."
-            )
         if phase.schedule.batch == 1 and view.side == stride:
             raise InputError(
                 f"With {phase.section}.batch=1, the coarsest level has one value to normalise. Raise it to 2."

@@ -1,12 +1,18 @@
 """The devices that PyTorch can compute on, and how it uses them."""
 
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import torch
 
 from omtseg.errors import InputError
+
+RESIDENT_GB = "OMTSEG_RESIDENT_GB"
+_NETWORK_BYTES = 16e9  # of a GPU, that are left for the network. Measure a larger one's need, and set RESIDENT_GB
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def usable_gpus() -> int:
@@ -49,3 +55,23 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def room_for_cases(device: torch.device, workers_here: int = 1) -> float:
+    """How many bytes of the device's memory training may fill with cases. The network needs the rest."""
+    try:
+        return (
+            float(os.environ[RESIDENT_GB]) * 1e9 if RESIDENT_GB in os.environ else _default_room(device, workers_here)
+        )
+    except ValueError:
+        raise InputError(f"{RESIDENT_GB} must be a plain number of gigabytes, such as 20.") from None
+
+
+def _default_room(device: torch.device, workers_here: int) -> float:
+    if device.type == "cuda":
+        return max(0.0, 0.8 * torch.cuda.get_device_properties(device).total_memory - _NETWORK_BYTES)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int(Path(path).read_text()))
+    return 0.25 * memory / workers_here

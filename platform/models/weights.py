@@ -41,7 +41,7 @@ def decode(data: bytes, path: str) -> tuple[dict[str, dict[str, Tensor]], Any]:
 
 
 def are_finite(tensors: Mapping[str, Tensor]) -> bool:
-    return all(bool(tensor.isfinite().all()) for tensor in tensors.values())
+    return not tensors or bool(torch.stack([tensor.isfinite().all() for tensor in tensors.values()]).all())
 
 
 def file_name(data: bytes) -> str:

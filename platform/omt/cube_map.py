@@ -180,3 +180,8 @@ def interpolate(channels: Tensor, points: Tensor, padding: str = "border", mode:
     for axis, length in enumerate(channels.shape[1:]):
         grid[0, ..., 2 - axis] = points[axis].mul(2 / length).add_(1 / length - 1)
     return grid_sample(channels[None], grid, mode, padding_mode=padding, align_corners=False)[0]
+
+
+def fewer_points(points: Tensor, knots: int) -> Tensor:
+    """(3, knots, knots, knots) from a map's points, with the same first and last along each axis."""
+    return torch.nn.functional.interpolate(points[None], (knots,) * 3, mode="trilinear", align_corners=True)[0]

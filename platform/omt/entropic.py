@@ -32,6 +32,7 @@ PATIENCE = 12
 MEMORY = 8
 FLOOR = 1e-300  # Kᵀv underflows far from all mass
 COARSEST_USABLE = 16  # a fallback below this many cube cells a side is too blurred to be called a map
+_LEVELS = ((64, (8, 16, 32, 64)), (32, (12, 24, 48)), (0, (8, 16, 32)))  # for more points a side than the first
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,12 @@ class Level:
         """ψ on a finer level's cube. The potential ε·ψ is what carries over."""
         return apply_axes(u, self.kernels(cube_axis(finer.n, u.device))).log_().mul_(-self.epsilon / finer.epsilon)
 
-    def read_map(self, u: Tensor, size: int) -> Tensor:
-        """T at the centres of size³ cube cells: (3, size, size, size), float32.
+    def read_map(self, u: Tensor, y: Tensor) -> Tensor:
+        """T at the n³ places of the cube whose coordinates are `y`: (3, n, n, n), float32.
 
-        Every point is computed. Interpolating between fewer would be quicker, but folds where T bends sharply.
+        Prediction computes every point. Interpolating between fewer is quicker, but folds where T bends sharply.
         """
-        plain = self.kernels(cube_axis(size, u.device))
+        size, plain = len(y), self.kernels(y)
         weighted = [kernel * x for kernel, x in zip(plain, self.centres, strict=True)]
         points = torch.empty((3, size, size, size), dtype=torch.float32, device=u.device)
         partial = [(matrix @ u.flatten(1)).view(size, *u.shape[1:]) for matrix in (plain[0], weighted[0])]
@@ -173,7 +174,7 @@ def _descent(level: Level, gradient: Tensor, history: Sequence[tuple[Tensor, Ten
 
 
 def solve_entropic(
-    density: Tensor, spacing_mm: Spacing, size: int, origin: Sequence[int]
+    density: Tensor, spacing_mm: Spacing, size: int, origin: Sequence[int], knots: int | None = None
 ) -> tuple[Tensor, dict[str, float]]:
     """Map a cube of size³ points onto `density` (I, J, K; float32), whose first voxel has index `origin`.
 
@@ -184,7 +185,7 @@ def solve_entropic(
     voxel = [spacing / side_mm for spacing in spacing_mm]
     brain, centre_voxels = centred(density, voxel)
     # A level much finer than the cube would only cost time.
-    schedule = (8, 16, 32, 64) if size > 64 else (12, 24, 48) if size > 32 else (8, 16, 32)
+    schedule = next(levels for least, levels in _LEVELS if (knots or size) > least)
     finest = Level(brain, schedule[-1])
     levels = [*(Level(Brain(finest.mass, finest.edges, brain.stretch), n) for n in schedule[:-1]), finest]
 
@@ -198,9 +199,12 @@ def solve_entropic(
             break
         solved.append((level, u, residual))
 
+    y = cube_axis(size, density.device)
+    if knots is not None:
+        y = torch.lerp(y[0], y[-1], torch.linspace(0, 1, knots, dtype=y.dtype, device=y.device))
     for level, u, residual in reversed(solved):
-        points = level.read_map(u, size)
-        if level.n >= COARSEST_USABLE and _unfold(points, brain.stretch):
+        points = level.read_map(u, y)
+        if level.n >= COARSEST_USABLE and _unfold(points, y.float(), brain.stretch):
             for axis in range(3):
                 points[axis].div_(voxel[axis]).add_(centre_voxels[axis] + origin[axis])
             evidence = {"level": level.n, "target_level": schedule[-1], "residual": residual}
@@ -225,13 +229,12 @@ def centred(density: Tensor, voxel: Sequence[float]) -> tuple[Brain, list[float]
     return Brain(density, edges, stretch), centre_voxels
 
 
-def _unfold(points: Tensor, stretch: Sequence[float]) -> bool:
+def _unfold(points: Tensor, y: Tensor, stretch: Sequence[float]) -> bool:
     """Make `points` fold-free in place, and say whether that succeeded.
 
     Where many cube points share one cell, or jump a gap, the Jacobian is nearly singular and rounding decides
     its sign. A little of the linear map, itself a convex gradient, makes it definite.
     """
-    y = cube_axis(points.shape[1], points.device).float()
     for share in (1e-3, 3e-3, 1e-2, 2e-2):
         if count_folds(points) == 0:
             return True

@@ -10,7 +10,7 @@ from torch import Tensor
 from omtseg.config.limits import MAX_CUBE_SIZE, MESH_ONLY
 from omtseg.errors import InputError, MapError
 from omtseg.metrics.boxes import bounding_box
-from omtseg.omt.cube_map import CubeMap
+from omtseg.omt.cube_map import CubeMap, fewer_points
 from omtseg.omt.entropic import solve_entropic
 from omtseg.omt.grids import as_tensor
 
@@ -24,6 +24,7 @@ def solve(
     partitions: int | None = None,
     mesh_mm: float | None = None,
     refine: Tensor | npt.ArrayLike | None = None,
+    knots: int | None = None,
 ) -> CubeMap:
     """Map a brain onto a cube, giving each part a share of the cube equal to its share of the mass.
 
@@ -37,6 +38,8 @@ def solve(
         partitions: the homotopy's number of steps p (11 by default).
         mesh_mm: the side of the homotopy's mesh cells.
         refine: (I, J, K) mask in which the homotopy refines its mesh.
+        knots: give only this many points a side, from the cube's first to its last, to interpolate between. The
+            entropic solver then also spares its finest level.
 
     Raises:
         MapError: if no valid map was found. A map that is returned has been checked.
@@ -61,7 +64,9 @@ def solve(
             raise InputError(f"partitions, mesh_mm and refine {MESH_ONLY}")
         box = bounding_box((values > 0).cpu().numpy())
         assert box is not None
-        points, diagnostics = solve_entropic(values[box].contiguous(), spacing, size, [side.start for side in box])
+        points, diagnostics = solve_entropic(
+            values[box].contiguous(), spacing, size, [side.start for side in box], knots
+        )
     elif solver == "homotopy":
         from omtseg.omt.homotopy import solve_homotopy  # imports Numba, which is slow to start
 
@@ -74,6 +79,8 @@ def solve(
             refine=None if refine is None else as_tensor(refine).bool().cpu().numpy(),
         )
         points = torch.from_numpy(mesh_points).to(values.device)
+        if knots is not None:
+            points = fewer_points(points, knots)
     else:
         raise InputError(f"Unknown solver {solver!r}. Choose 'entropic' or 'homotopy'.")
     return CubeMap(points, values, spacing, diagnostics)

@@ -21,7 +21,7 @@ from omtseg.storage.outputs import OutputFolder
 
 FORMAT = 2
 # These choose where and on what a run computes, not what it computes.
-PLACEMENT_KEYS = ("train.workers", "train.cpus", "train.device")
+PLACEMENT_KEYS = ("train.workers", "train.cpus", "train.device", "train.compile", "train.tracker")
 
 
 class Run:

@@ -1,9 +1,10 @@
-"""Write each case's samples to shards. A case is read once for all of its variants."""
+"""Write each case's scan and maps to a shard. A case is read once for all of its maps."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 
 import torch
 
@@ -11,6 +12,7 @@ from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
 from omtseg.config.settings import Settings
 from omtseg.data.case import read_case, relabelled
+from omtseg.data.views.lattice import MAX_KNOTS
 from omtseg.errors import Failure, InputError
 from omtseg.infer.inference import Inference
 from omtseg.models import weights
@@ -24,7 +26,7 @@ from omtseg.runs.keys import shards_key
 from omtseg.runs.study import note
 from omtseg.storage.outputs import require_shared
 from omtseg.training import shards
-from omtseg.training.samples import training_samples, validation_sample, variants
+from omtseg.training.samples import training_rows, validation_rows, variants
 
 _networks: dict[str, Network] = {}  # by their weights' path, so that a worker loads each once
 
@@ -60,7 +62,7 @@ class ShardSet:
             for case, path in zip(cases, self.paths(cases, validation=validates), strict=True)
         }
         missing, phase = missing_shards(list(wanted)), self.phases[-1]
-        maps = len(variants(phase)) + len(self.phases) - 1
+        maps = len(variants(phase)) + 4 * (len(self.phases) - 1)  # Net0 takes as long as some maps
         results = fan_out(
             partial(_write_shard, self),
             [shard for path, shard in wanted.items() if path in missing],
@@ -109,11 +111,10 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
             if shard_set.earlier_weights is not None:
                 located = inference.locate(_network(shard_set.phases[0], shard_set.earlier_weights))
             if shard.validates:
-                sample = validation_sample(phase, inference.scan, case, located)
-                shards.write_shard(shard.path, [(phase.sampling.predict_gamma, sample)])
+                shards.write_shard(shard.path, validation_rows(phase, inference.scan, case, located))
             else:
                 seed = int(shard.case.summary.fingerprint or "0", 16)  # of the scan, so no label can shape a cube
-                shards.write_shard(shard.path, training_samples(phase, inference.scan, case, located, seed))
+                shards.write_shard(shard.path, training_rows(phase, inference.scan, case, located, seed))
     except storage.StorageError:
         raise  # a full disk or a lost store is no fault of this case, and would fail all the others too
     except Exception as error:
@@ -130,14 +131,29 @@ def _network(phase: Phase, path: str) -> Network:
 
 
 def estimate_bytes(phase: Phase, case: CheckedCase) -> int:
-    """One shard's size, a little over. Cubes are all brain and hardly compress; a box is mostly background."""
-    point_bytes = 2 * len(phase.task.sequences)
-    brain_mm3 = 1000 * (case.summary.brain_ml or 0)
-    points = phase.view.stored_points(brain_mm3)
-    stored = point_bytes * points * len(variants(phase))
-    if phase.sampling.fresh_views:
-        stored = (point_bytes + 6) * brain_mm3 / math.prod(case.summary.spacing_mm or ())
-    return int(max(stored, (point_bytes + 12) * points))  # a validation shard also holds its map
+    """One shard's size, a little over. A stored intensity packs to about nine bits, and the background to nothing."""
+    voxel_bytes = 1.2 * len(phase.task.sequences) + (6 if phase.sampling.fresh_views else 0)
+    maps = 0 if phase.sampling.fresh_views else len(variants(phase))
+    return int(voxel_bytes * _brain_voxels(phase, case) + maps * _map_bytes(phase))
+
+
+def resident_bytes(phase: Phase, cases: Sequence[CheckedCase], paths: Sequence[str]) -> float:
+    """About how much memory one of these cases takes while it is trained on. A brain fills 40% of its box."""
+    voxels = fmean(_brain_voxels(phase, case) for case in cases)
+    copies = 2 if phase.view.magnifies and voxels > phase.view.side**3 else 1  # the scan, and its smoothed form
+    voxel_bytes = 2 * copies * len(phase.task.sequences) + 1 + (7 if phase.sampling.fresh_views else 0)
+    sizes = storage.list_files(storage.parent(paths[0]))
+    on_disk = fmean(sizes.get(path, 0) for path in paths)  # format 1 holds whole cubes, which take far more
+    return max(2.5 * voxels * voxel_bytes + len(variants(phase)) * _map_bytes(phase), 1.5 * on_disk)
+
+
+def _brain_voxels(phase: Phase, case: CheckedCase) -> float:
+    voxel_mm3 = max(math.prod(case.summary.spacing_mm or ()), (0.8 * phase.view.working_mm) ** 3)
+    return 1000 * (case.summary.brain_ml or 0) / voxel_mm3
+
+
+def _map_bytes(phase: Phase) -> int:
+    return 7 * min(phase.view.side, MAX_KNOTS) ** 3 if phase.view.uses_gamma else 0
 
 
 def check_disk(

@@ -4,8 +4,8 @@ A stage is named by a hash of all that it depends on, and is skipped if its mani
 and lets the trials of a sweep share work.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from omtseg import storage
 from omtseg.cluster import connection
 from omtseg.cluster.launching import Workers
+from omtseg.cluster.tracking import Tracker
 from omtseg.config.settings import Settings
 from omtseg.config.task import Task
 from omtseg.errors import InputError, OmtsegError
@@ -21,11 +22,11 @@ from omtseg.models.phase import Phase, phases_of
 from omtseg.models.saved import Member, group_name, ranked
 from omtseg.report import Status
 from omtseg.report.progress import say
-from omtseg.report.watching import watching
+from omtseg.report.watching import Board, Listener, watching
 from omtseg.runs.keys import network_key
 from omtseg.runs.mending import mend_network
 from omtseg.runs.network_job import NetworkJob, Start
-from omtseg.runs.preparing import ShardSet, check_disk, missing_shards, remove_damaged
+from omtseg.runs.preparing import ShardSet, check_disk, missing_shards, remove_damaged, resident_bytes
 from omtseg.runs.study import Study, listed
 from omtseg.runs.survey_cache import keep_etag_names, possible_etag_names
 from omtseg.storage.keys import key_of
@@ -64,6 +65,7 @@ class Pipeline:
     settings: Settings
     fold: int | None = None
     at_once: int = 1
+    listener_for: Callable[[str], Listener] | None = None  # by phase, for a caller that shows the progress itself
 
     @cached_property
     def task(self) -> Task:
@@ -182,13 +184,15 @@ class Pipeline:
                 raise InputError(f"{problem}\nMend them, or add --skip-bad to go on without them.")
             say(f"Left out, as asked. {problem}")
             return
+        training_shards = shards.paths(training, validation=False)
         job = NetworkJob(
             run=study.run,
             key=key,
-            feed=Feed(phase, shards.paths(training, validation=False), cache_folder(key)),
+            feed=Feed(phase, training_shards, cache_folder(key), resident_bytes(phase, training, training_shards)),
             validation=shards.paths(validation, validation=True),
             start=self._start(earlier),
             until=until,
+            compiled=self.settings.train.compile,
         )
         try:
             self._train(job)
@@ -200,18 +204,27 @@ class Pipeline:
             say(f"{remove_damaged(paths)} shard(s) are damaged or gone, and are written again.")
             self._prepare_and_train(key, earlier, until, mended=True)
 
+    @contextmanager
+    def _listening(self, phase: Phase, title: str, key: str) -> Iterator[Listener]:
+        if self.listener_for:
+            yield self.listener_for(phase.name)
+            return
+        run, name = self.study.run, f"{title.replace(' ', '-')}-{key[:6]}"
+        tracker = Tracker(self.settings, run.folder, name)
+        with Board(f"Training {title}", run.path("tensorboard", name), tracker) as board:
+            yield board.show
+
     def _train(self, job: NetworkJob) -> None:
         run, phase = job.run, job.feed.phase
         name = phase.title if self.fold is None else f"{phase.title} fold {self.fold}"
         read_progress = partial(run.read_rebuildable, "networks", job.key, "progress.json")
-        curves = run.path("tensorboard", f"{name.replace(' ', '-')}-{job.key[:6]}")
-        with watching(read_progress, curves, name, phase.schedule.epochs * job.feed.steps_per_epoch):
+        with self._listening(phase, name, job.key) as listener, watching(read_progress, listener):
             job.launch(Workers.of(self.settings.train, phase.schedule), self.at_once)
         stage = self._so_far(job.key)
         for message in stage.notes:
             say(message)
-        if stage.weights and len(stage.history) < phase.schedule.epochs:
-            say(f"{name} had time for {len(stage.history)} of {phase.schedule.epochs} epochs, because of max_minutes.")
+        if stage.weights and (epochs := stage.history[-1]["epoch"]) < phase.schedule.epochs:
+            say(f"{name} had time for {epochs:.4g} of {phase.schedule.epochs} epochs, because of max_minutes.")
 
 
 def with_etag_names(study: Study, settings: Settings) -> Study:

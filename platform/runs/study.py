@@ -1,5 +1,6 @@
 """The checked cases of a run and their split: what all of its folds and trials share."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -220,3 +221,16 @@ def with_spacing(settings: Settings, entries: Sequence[CheckedCase]) -> Settings
         return settings
     spacing_mm = statistics.median(min(entry.summary.spacing_mm or (1.0,)) for entry in entries)
     return layers.apply(settings, {"view.spacing_mm": round(spacing_mm, 3)})
+
+
+def with_shared_batches(settings: Settings, workers: int) -> Settings:
+    """Raise each batch that `workers` cannot share to the next that they can, and its rate by the root of that factor.
+
+    The epochs stay, so a network sees as many samples, in fewer and larger steps.
+    """
+    changes = {}
+    for section, schedule in (("net0", settings.net0), ("train", settings.train)):
+        if (batch := math.ceil(schedule.batch / workers) * workers) != schedule.batch:
+            rate = float(f"{schedule.learning_rate * math.sqrt(batch / schedule.batch):.4g}")
+            changes |= {f"{section}.batch": batch, f"{section}.learning_rate": rate}
+    return layers.apply(settings, changes) if changes else settings

@@ -1,15 +1,18 @@
-"""The training loop: epochs, validation on the original grid, checkpoints and resuming.
+"""The training loop: its schedule in steps, validation on the original grid, checkpoints and resuming.
 
-Every worker runs it. It needs only a source of batches, so it runs with or without Ray.
+Every worker runs it. It needs only a source of batches, so it runs with or without Ray. The host reads from the device,
+and workers agree on the time, only at a *pause*: the end of an epoch, or every few dozen steps of a long one.
 """
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from omtseg.data.labels import by_region, in_region
 from omtseg.metrics.overlap import Overlap
@@ -19,27 +22,28 @@ from omtseg.models.phase import Phase
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Batch
 from omtseg.training.optimisers import learning_rate
+from omtseg.training.samples import validation_input
+from omtseg.training.shards import Row
 from omtseg.training.trainer import Progress, Trainer
 
 CHECKPOINT_SECONDS = 60.0
-STEPS_BETWEEN_CLOCKS = 10  # workers must agree on the time, which costs a message
+STEPS_BETWEEN_PAUSES = 48
 
-LoadSample = Callable[[], Mapping[str, Tensor]]
+ReadShard = Callable[[], Sequence[Row]]
 
 
-def validate(network: Network, phase: Phase, cases: Sequence[LoadSample], device: torch.device) -> list[float]:
+def validate(network: Network, phase: Phase, cases: Sequence[ReadShard], device: torch.device) -> list[float]:
     """Mean Dice of each of the phase's regions. Workers share out the cases, and none is dropped."""
     rank, world = rank_and_world()
-    view = phase.view
     network.eval()
     scores: dict[int, list[float]] = {}
     for index in range(rank, len(cases), world):
-        sample = {name: tensor.to(device) for name, tensor in cases[index]().items()}
-        cube = view.infer(network.probabilities, sample["image"].movedim(-1, 0), network.stride)
-        masks = phase.region_masks(view.restore(sample).to_brain(cube), sample["brain"])
-        true_voxels = by_region(sample["class_voxels"].tolist(), phase.task)  # with any that lie outside the crop
+        case = validation_input(phase, cases[index](), device)
+        cube = phase.view.infer(network.probabilities, case.image, network.stride)
+        masks = phase.region_masks(case.placement.to_brain(cube), case.brain)
+        true_voxels = by_region(case.class_voxels, phase.task)  # with any that lie outside the crop
         scores[index] = [
-            replace(Overlap.of(mask, in_region(sample["truth"], indices)), true=true_voxels[region]).dice
+            replace(Overlap.of(mask, in_region(case.truth, indices)), true=true_voxels[region]).dice
             for mask, region, indices in zip(masks, phase.regions, phase.region_classes, strict=True)
         ]
     everyone = {index: row for share in gathered(scores) for index, row in share.items()}
@@ -48,19 +52,20 @@ def validate(network: Network, phase: Phase, cases: Sequence[LoadSample], device
 
 def train_network(
     trainer: Trainer,
-    batches_from: Callable[[int], Iterator[Batch]],
+    batches_from: Callable[[int], Generator[Batch, None, None]],
     steps_per_epoch: int,
-    validation: Sequence[LoadSample],
+    validation: Sequence[ReadShard],
     checkpoint: str,
     *,
     until: float = 1.0,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_pause: Callable[[Progress], None] | None = None,
 ) -> bool:
     """Train from the last checkpoint, and return whether the schedule is finished.
 
     Args:
         batches_from: gives this worker's batches from a step onward.
-        until: pause after this share of the schedule.
+        until: stop after this share of the schedule.
+        on_pause: is called on every worker, at every pause.
     """
     leader = rank_and_world()[0] == 0
     checkpoints = Checkpoints(checkpoint)
@@ -68,68 +73,96 @@ def train_network(
     if (saved := gathered(checkpoints.latest() if leader else None)[0]) is not None:
         trainer.resume(saved)
     del saved
-    trainer.progress.notes += [
-        f"{path} was damaged, so training went on from step {trainer.progress.step}." for path in checkpoints.damaged
+    progress = trainer.progress
+    progress.notes += [
+        f"{path} was damaged, so training went on from step {progress.step}." for path in checkpoints.damaged
     ]
-    progress, schedule = trainer.progress, trainer.schedule
 
     def reached(share: float) -> bool:
-        return progress.step % steps_per_epoch == 0 and len(progress.history) >= share * progress.epochs
+        return progress.step >= share * round(progress.epochs * steps_per_epoch)
 
     if reached(until):
         return reached(1.0)
-    batches = batches_from(progress.step)
-    started = time.monotonic() - progress.seconds
-    saved_at = progress.seconds
-    while not reached(until):
-        waiting_since = time.monotonic()
-        batch = next(batches)
-        progress.data_wait_seconds += time.monotonic() - waiting_since
-        rate = learning_rate(schedule, progress.step / steps_per_epoch, progress.epochs)
-        trainer.step(batch, rate)
-        epoch_ended = progress.step % steps_per_epoch == 0
-        if not epoch_ended and progress.step % STEPS_BETWEEN_CLOCKS:
-            continue
-        progress.seconds = gathered(time.monotonic() - started)[0]
-        if epoch_ended:
-            _end_epoch(trainer, steps_per_epoch, rate, validation, until)
-        if progress.seconds - saved_at >= CHECKPOINT_SECONDS or reached(until):
-            saved_at = progress.seconds
-            state = trainer.checkpoint()  # on every worker, so that all of them stop if it is not finite
-            if leader:
-                checkpoints.save(state)
-        if leader and on_progress is not None:
-            on_progress(progress)
+    started, saved_at = time.monotonic() - progress.seconds, progress.seconds
+    writing: Future[None] | None = None
+    with closing(batches_from(progress.step)) as batches, ThreadPoolExecutor(1, "omtseg-checkpoint") as writer:
+        while not reached(until):
+            for _ in range(min(STEPS_BETWEEN_PAUSES, steps_per_epoch - progress.step % steps_per_epoch)):
+                batch, epochs_done = next(batches), progress.step / steps_per_epoch
+                progress.data_wait_seconds += batch.waited_seconds
+                rate = learning_rate(trainer.schedule, epochs_done, progress.epochs)
+                trainer.step(batch, rate, share_done=epochs_done / progress.epochs)
+            trainer.synchronise()
+            progress.seconds = gathered(time.monotonic() - started)[0]
+            _fit_to_time_limit(trainer, steps_per_epoch)
+            _record(trainer, steps_per_epoch, rate, validation, is_last=reached(until))
+            if writing and writing.done():
+                writing.result()  # raises what went wrong
+            if progress.seconds - saved_at >= CHECKPOINT_SECONDS or reached(until):
+                saved_at = progress.seconds
+                state = trainer.checkpoint()  # on every worker, so that all of them stop if it is not finite
+                if writing:
+                    writing.result()
+                if leader:
+                    writing = writer.submit(checkpoints.save, state)
+            if on_pause is not None:
+                on_pause(progress)
+        if writing:
+            writing.result()
     return reached(1.0)
 
 
-def _end_epoch(
-    trainer: Trainer, steps_per_epoch: int, rate: float, validation: Sequence[LoadSample], until: float
-) -> None:
+def _fit_to_time_limit(trainer: Trainer, steps_per_epoch: int) -> None:
+    """Plan as many steps as the time allows at the pace so far, up to a pause."""
     progress, schedule = trainer.progress, trainer.schedule
-    epoch = progress.step // steps_per_epoch
     if schedule.max_minutes is not None:
-        affordable = int(60 * schedule.max_minutes * epoch / progress.seconds)
-        progress.epochs = max(epoch, min(schedule.epochs, affordable))
-    row: dict[str, Any] = {"epoch": epoch, "step": progress.step, "loss": progress.loss_sum / steps_per_epoch}
-    row |= {"learning_rate": rate, "seconds": progress.seconds, "data_wait_seconds": progress.data_wait_seconds}
-    row["planned_epochs"] = progress.epochs
+        epochs, steps = divmod(
+            math.floor(60 * schedule.max_minutes * progress.step / progress.seconds), steps_per_epoch
+        )
+        affordable = epochs * steps_per_epoch + steps - steps % STEPS_BETWEEN_PAUSES
+        planned = max(progress.step, min(schedule.epochs * steps_per_epoch, affordable))
+        progress.epochs = _in_epochs(planned, steps_per_epoch)
+
+
+def _record(
+    trainer: Trainer, steps_per_epoch: int, rate: float, validation: Sequence[ReadShard], *, is_last: bool
+) -> None:
+    """Validate if that is due, and add a row to the history then and at the end of each epoch."""
+    progress, phase = trainer.progress, trainer.phase
+    planned_steps = round(progress.epochs * steps_per_epoch)
+    due = progress.step * phase.validations // planned_steps
+    scheduled = due > progress.validations or progress.step == planned_steps
+    if progress.step % steps_per_epoch and not (scheduled or is_last):
+        return
+    steps = progress.step - (progress.history[-1]["step"] if progress.history else 0)
+    row: dict[str, Any] = {
+        "epoch": _in_epochs(progress.step, steps_per_epoch),
+        "step": progress.step,
+        "loss": progress.loss_sum / steps,
+        "learning_rate": rate,
+        "seconds": progress.seconds,
+        "data_wait_seconds": progress.data_wait_seconds,
+        "planned_epochs": progress.epochs,
+    }
     progress.history.append(row)
     progress.loss_sum = 0.0
 
-    due = epoch * trainer.phase.validations // progress.epochs
-    scheduled = due > progress.validations or epoch == progress.epochs
     dice = []
-    if validation and (scheduled or epoch >= until * progress.epochs):
-        dice = validate(trainer.network, trainer.phase, validation, trainer.device)
-        row |= {f"dice_{region}": score for region, score in zip(trainer.phase.regions, dice, strict=True)}
+    if validation and (scheduled or is_last):
+        dice = validate(trainer.network, phase, validation, trainer.device)
+        row |= {f"dice_{region}": score for region, score in zip(phase.regions, dice, strict=True)}
         row["dice"] = sum(dice) / len(dice)
     if scheduled:
         progress.validations = due
         parts = len(trainer.network.parts)
-        if not (dice and trainer.phase.selects_by_validation):
-            trainer.offer([epoch] * parts)  # the latest weights rank first
+        if not (dice and phase.selects_by_validation):
+            trainer.offer([progress.step] * parts)  # the latest weights rank first
         elif parts > 1:
             trainer.offer(dice)  # each part is judged by its own region
         else:
             trainer.offer([row["dice"]])
+
+
+def _in_epochs(steps: int, steps_per_epoch: int) -> float:
+    """A whole number where it is one, so that tables show it so."""
+    return steps / steps_per_epoch if steps % steps_per_epoch else steps // steps_per_epoch

@@ -89,7 +89,7 @@ def _as_matrix(kernel: Tensor) -> Tensor:
     return kernel.movedim(1, -1).view(len(kernel), -1)
 
 
-def learning_rate(schedule: Schedule, epochs_done: float, epochs: int) -> float:
+def learning_rate(schedule: Schedule, epochs_done: float, epochs: float) -> float:
     """The rate after `epochs_done` of `epochs`."""
     progress = min(epochs_done / epochs, 1.0)
     factor = {

@@ -1,18 +1,23 @@
-"""Turn one case into training and validation samples. The label rides along and never shapes a cube."""
+"""What a case's shards hold, and the samples that are drawn from them. The label never shapes a cube."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from omtseg.data.case import Case
-from omtseg.data.scan import Scan, packed
+from omtseg.data.scan import Scan
 from omtseg.data.views import Placement
 from omtseg.data.views.affine import rotation_by
+from omtseg.data.views.lattice import Lattice
+from omtseg.models.devices import one_thread
 from omtseg.models.phase import Phase
-from omtseg.training.shards import Sample
+from omtseg.training.shards import Row
+from omtseg.training.stored_case import StoredCase, scan_row
 
 MISSED_SHARE = 0.08  # of varied samples pretend that Net0 found nothing
 SHIFT_MM = 4.0
@@ -33,73 +38,106 @@ def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.rand
     return torch.nn.functional.pad(tumour, [amount for shift in reversed(shifts) for amount in (shift, -shift)])
 
 
-def training_sample(
-    phase: Phase, scan: Scan, labels: Tensor, located: Tensor | None, gamma: float, rng: np.random.Generator | None
-) -> Sample:
-    """One sample. `located` is the probability from the phase before. With `rng`, its mask and the pose are varied."""
-    tumour, rotation = _tumour(phase, located), None
-    if rng is not None:
-        if located is not None:
-            tumour = varied_tumour(located, scan.spacing_mm, rng)
-        if limit := phase.sampling.rotation_degrees:
-            axis = rng.normal(size=3)
-            rotation = rotation_by(list(axis / np.linalg.norm(axis) * limit * rng.random() ** (1 / 3)))
-    placement = phase.view.place(scan, tumour, gamma, rotation)
-    return {"image": _stored_image(placement, scan), "labels": placement.to_cube(labels)}
+def varied_map(phase: Phase, scan: Scan, located: Tensor | None, gamma: float, rng: np.random.Generator) -> Row:
+    """A map in a random pose. `located` is the probability from the phase before, whose mask is varied too."""
+    tumour = None if located is None else varied_tumour(located, scan.spacing_mm, rng)
+    rotation = None
+    if limit := phase.sampling.rotation_degrees:
+        axis = rng.normal(size=3)
+        rotation = rotation_by(list(axis / np.linalg.norm(axis) * limit * rng.random() ** (1 / 3)))
+    return phase.view.store(scan, tumour, gamma, rotation)
 
 
 def variants(phase: Phase) -> list[float]:
-    """The γ of each stored sample. Samples that could not differ are stored once."""
+    """The γ of each stored map. Maps that could not differ are stored once."""
     sampling = phase.sampling
     if sampling.tumour_threshold is not None or sampling.rotation_degrees:
         return list(sampling.gammas) * sampling.copies
     return list(sampling.gammas if phase.view.uses_gamma else sampling.gammas[:1])
 
 
-def fresh_sample(phase: Phase, cached: Sample, rng: np.random.Generator) -> Sample:
-    """A new map of a cached case, with γ anywhere in the range of the phase's."""
-    i, j, k = cached["spacing_mm"].tolist()
-    scan = Scan(cached["image"].movedim(-1, 0).float().contiguous(), cached["brain"], cached["guide"], (i, j, k))
-    gamma = rng.uniform(min(phase.sampling.gammas), max(phase.sampling.gammas))
-    return training_sample(phase, scan, cached["labels"], cached.get("located"), gamma, rng)
-
-
-def training_samples(
+def training_rows(
     phase: Phase, scan: Scan, case: Case, located: Tensor | None, seed: int
-) -> Iterator[tuple[float, Sample]]:
-    """`view.copies` samples for each γ. The first is as prediction would see it, and the others are varied.
+) -> Iterator[tuple[float, Row]]:
+    """The scan, and then `view.copies` maps for each γ. The first is as prediction would lay it, and the rest vary.
 
-    With `train.fresh_views` it is the case itself instead, from which `fresh_sample` draws.
+    With `train.fresh_views` there are no maps, and the scan's row holds all that is needed to make them.
     """
     assert case.labels is not None
-    labels = torch.from_numpy(case.labels)
+    first = scan_row(scan, torch.from_numpy(case.labels))
     if phase.sampling.fresh_views:
-        cached = {"image": packed(scan.image).movedim(0, -1), "brain": scan.brain, "guide": scan.guide}
-        cached |= {"labels": labels, "spacing_mm": torch.tensor(scan.spacing_mm)}
-        yield math.nan, cached if located is None else {**cached, "located": located.half()}
-        return
-    for index, gamma in enumerate(variants(phase)):
-        rng = np.random.default_rng([seed, index]) if index else None
-        yield gamma, training_sample(phase, scan, labels, located, gamma, rng)
+        first |= {"brain": scan.brain, "guide": scan.guide} | ({} if located is None else {"located": located.half()})
+    yield math.nan, first
+    for index, gamma in enumerate([] if phase.sampling.fresh_views else variants(phase)):
+        if index:
+            yield gamma, varied_map(phase, scan, located, gamma, np.random.default_rng([seed, index]))
+        else:
+            yield gamma, phase.view.store(scan, _tumour(phase, located), gamma)
 
 
-def validation_sample(phase: Phase, scan: Scan, case: Case, located: Tensor | None) -> Sample:
-    """The input that prediction would see, with the way back and the truth on the scan's own grid."""
+def validation_rows(phase: Phase, scan: Scan, case: Case, located: Tensor | None) -> Iterator[tuple[float, Row]]:
+    """The scan with its truth, and the one map that prediction would lay in it."""
     assert case.labels is not None
-    placement = phase.view.place(scan, _tumour(phase, located), phase.sampling.predict_gamma)
-    return {
-        "image": _stored_image(placement, scan),
-        "brain": scan.brain,
-        "truth": torch.from_numpy(case.labels),
-        "class_voxels": torch.tensor(case.class_voxels),
-        **placement.state(),
-    }
+    gamma, more = phase.sampling.predict_gamma, {"brain": scan.brain, "class_voxels": torch.tensor(case.class_voxels)}
+    yield math.nan, scan_row(scan, torch.from_numpy(case.labels)) | more
+    yield gamma, phase.view.stored(phase.view.place(scan, _tumour(phase, located), gamma), scan)
+
+
+def draw_sample(phase: Phase, case: StoredCase, variant: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """One sample, on the case's device: the image (*spatial, C) in float32, and the labels (*spatial)."""
+    view, device = phase.view, case.image.device
+    state = case.maps[variant % len(case.maps)] if case.maps else _fresh_map(phase, case, rng)
+    if (lattice := view.lattice(state, case.tumour_voxels, rng, device)) is None:
+        case, lattice = _cut_by_view(phase, case, state, rng)
+    if phase.augment.orientations != "none":
+        lattice = lattice.turned(rng, view.spatial_dims, swaps=phase.augment.orientations == "all")
+    image, labels = case.sample(lattice)
+    return (image, labels) if view.spatial_dims == 3 else (image[:, :, 0], labels[:, :, 0])
+
+
+def _fresh_map(phase: Phase, case: StoredCase, rng: np.random.Generator) -> Row:
+    """A new map, with γ anywhere in the range of the phase's."""
+    scan = Scan(case.intensities(), case.more["brain"], case.more["guide"], case.spacing_mm)
+    gamma = rng.uniform(min(phase.sampling.gammas), max(phase.sampling.gammas))
+    with one_thread():
+        return varied_map(phase, scan, case.more.get("located"), gamma, rng)
+
+
+def _cut_by_view(phase: Phase, case: StoredCase, state: Row, rng: np.random.Generator) -> tuple[StoredCase, Lattice]:
+    """For a view with a placement or a `draw` of its own: its sample, as a case that a lattice covers exactly."""
+    device = case.image.device
+    placement = phase.view.restore({name: tensor.to(device) for name, tensor in state.items()})
+    image, labels = phase.view.draw(placement.to_cube(case.intensities()), placement.to_cube(case.labels), rng)
+    if phase.view.spatial_dims == 2:
+        image, labels = image[..., None], labels[..., None]
+    image, steps = image.movedim(0, -1).contiguous(), torch.ones_like(case.steps)
+    cut = replace(case, image=image, steps=steps, labels=labels.contiguous(), smoothed=None)
+    return cut, Lattice.regular(torch.eye(4), np.zeros(3, int), tuple(labels.shape), 0, device)
+
+
+class ValidationInput(NamedTuple):
+    image: Tensor  # (C, ...) as the network takes it
+    placement: Placement
+    brain: Tensor
+    truth: Tensor  # (I, J, K) class indices
+    class_voxels: list[int]
+
+
+def validation_input(phase: Phase, rows: Sequence[Row], device: torch.device) -> ValidationInput:
+    view, class_voxels = phase.view, rows[0]["class_voxels"].tolist()
+    if len(rows) == 1:  # format 1 stored the finished input
+        row = {name: tensor.to(device) for name, tensor in rows[0].items()}
+        return ValidationInput(row["image"].movedim(-1, 0), view.restore(row), row["brain"], row["truth"], class_voxels)
+    case = StoredCase.of(rows).to(device)
+    state = {name: tensor.to(device) for name, tensor in rows[1].items()}
+    placement = view.restore({"brain": case.more["brain"], "spacing_mm": rows[0]["spacing_mm"], **state})
+    if "knots" in state and (lattice := view.lattice(state, case.tumour_voxels, None, device)):
+        image = case.sample(lattice)[0].movedim(-1, 0)
+    else:
+        image = placement.to_cube(case.intensities())
+    return ValidationInput(image, placement, case.more["brain"], case.labels, class_voxels)
 
 
 def _tumour(phase: Phase, located: Tensor | None) -> Tensor | None:
     threshold = phase.sampling.tumour_threshold
     return None if located is None or threshold is None else located >= threshold
-
-
-def _stored_image(placement: Placement, scan: Scan) -> Tensor:
-    return packed(placement.to_cube(scan.image)).movedim(0, -1)

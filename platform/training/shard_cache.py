@@ -11,14 +11,13 @@ from contextlib import contextmanager, suppress
 from omtseg import storage
 from omtseg.errors import InputError
 from omtseg.storage.keys import key_of
-from omtseg.training.shards import DamagedShardError, Sample, read_sample
+from omtseg.training.shards import DamagedShardError, Row, read_shard
 
 CACHE_GB = "OMTSEG_CACHE_GB"  # a pod's limit, which its disk does not show
 KEEP_FREE = 0.2  # of a node's disk. Kubernetes evicts pods below 0.15
 
-# Waits in the background for a line. If its pipe closes without one, its owner was killed. It then removes the folder,
-# and again after the owner's loaders have had time to end.
-_REMOVER = 'exec 3<&0; (read -r line <&3 || { rm -rf -- "$1"; sleep 3; rm -rf -- "$1"; }) &'
+# Waits in the background for a line. If its pipe closes without one, its owner was killed. It then removes the folder.
+_REMOVER = 'exec 3<&0; (read -r line <&3 || rm -rf -- "$1") &'
 
 
 def cache_folder(key: str) -> str:
@@ -45,18 +44,18 @@ def remove_cache(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # this node's other workers remove it at the same time
 
 
-def read_cached(folder: str, shard: str, index: int) -> Sample:
-    """One sample. A copy that is damaged or gone says nothing about the shard, which is then read directly."""
+def read_cached(folder: str, shard: str) -> list[Row]:
+    """A shard's rows. A copy that is damaged or gone says nothing about the shard, which is then read directly."""
     if storage.is_remote(shard):
         copy = storage.join(folder, key_of(shard))
         with suppress(FileNotFoundError):
             if not storage.exists(copy) and _has_room(storage.parent(folder)):
                 storage.write_bytes(copy, storage.read_bytes(shard))
             try:
-                return read_sample(copy, index)
+                return read_shard(copy)
             except DamagedShardError:
                 storage.remove(copy)
-    return read_sample(shard, index)
+    return read_shard(shard)
 
 
 def _has_room(caches: str) -> bool:

@@ -1,15 +1,17 @@
-"""Shards: one Parquet file a case, one row (and row group) a sample.
+"""Shards: one Parquet file a case. Its first row is the scan, and each further row is one map of it.
 
-The column `tensors` holds a sample's named arrays as safetensors bytes, and `gamma` its γ. The file's metadata
-holds the format version. Images are float16 with channels last, which is how the networks take them.
+The column `tensors` holds a row's named arrays as safetensors bytes, and `gamma` a map's γ. The file's metadata holds
+the format version. An int16 array is stored as its low bytes and then its high bytes, which pack far better apart.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -20,35 +22,36 @@ FORMAT = 2
 _VERSION_KEY = b"omtseg_shard_format"
 _SCHEMA = pa.schema([("gamma", pa.float32()), ("tensors", pa.large_binary())], {_VERSION_KEY: str(FORMAT)})
 
-Sample = Mapping[str, Tensor]
+_BYTES = ".bytes"
+
+Row = Mapping[str, Tensor]
 
 
 class DamagedShardError(InputError):
     """A shard was cut short or altered after it was written."""
 
 
-def write_shard(path: str, samples: Iterable[tuple[float, Sample]]) -> None:
-    """Write (γ, sample) pairs. The file appears whole or not at all."""
+def write_shard(path: str, rows: Iterable[tuple[float, Row]]) -> None:
+    """Write (γ, row) pairs. The file appears whole or not at all."""
     sink = pa.BufferOutputStream()
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with pq.ParquetWriter(sink, _SCHEMA, compression="zstd", compression_level=1, **options) as writer:
-        for gamma, sample in samples:
-            data = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in sample.items()})
+        for gamma, row in rows:
+            data = safetensors.torch.save(dict(_split(name, tensor.cpu().contiguous()) for name, tensor in row.items()))
             writer.write_table(pa.table([[gamma], [data]], schema=_SCHEMA))
     storage.write_bytes(path, memoryview(sink.getvalue()))
 
 
-def read_sample(path: str, index: int) -> dict[str, Tensor]:
-    """Read one row of a shard. Indices wrap around."""
+def read_shard(path: str) -> list[Row]:
+    """Every row. Those of format 1 are finished samples."""
     with _opened(path) as file:
-        return _row(file, index % file.num_row_groups)
+        return [_row(file, index) for index in range(max(file.num_row_groups, 1))]
 
 
 def is_whole(path: str) -> bool:
     """Whether every row of a shard can be read and matches its checksum. This reads the whole file."""
     try:
-        with _opened(path) as file:
-            return all(_row(file, index) for index in range(file.num_row_groups))
+        return bool(read_shard(path))
     except (DamagedShardError, FileNotFoundError):
         return False
 
@@ -66,14 +69,33 @@ def _opened(path: str) -> Iterator[pq.ParquetFile]:
             yield file
     except InputError:
         raise
-    except (pa.ArrowException, OSError, ValueError, LookupError, ZeroDivisionError, SafetensorError) as error:
+    except (pa.ArrowException, OSError, ValueError, LookupError, SafetensorError) as error:
         raise DamagedShardError(f"{path} is damaged ({error}). Run the command again to rebuild it.") from None
 
 
 def _row(file: pq.ParquetFile, index: int) -> dict[str, Tensor]:
     row = file.read_row_group(index, ["tensors"], use_threads=False)
     sample = safetensors.torch.load(row["tensors"][0].as_py())
-    return _from_format_1(sample) if int(file.schema_arrow.metadata[_VERSION_KEY]) == 1 else sample
+    return (
+        _from_format_1(sample)
+        if int(file.schema_arrow.metadata[_VERSION_KEY]) == 1
+        else dict(map(_joined, sample.items()))
+    )
+
+
+def _split(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+    if tensor.dtype != torch.int16:
+        return name, tensor
+    return name + _BYTES, torch.stack([(tensor & 255).byte(), (tensor >> 8).byte()])
+
+
+def _joined(item: tuple[str, Tensor]) -> tuple[str, Tensor]:
+    name, tensor = item
+    if not name.endswith(_BYTES):
+        return item
+    low, high = tensor.numpy()  # NumPy, as reading threads must not each start a team of PyTorch's
+    whole = np.left_shift(high, 8, dtype=np.uint16)
+    return name.removesuffix(_BYTES), torch.from_numpy(np.bitwise_or(whole, low, out=whole).view(np.int16))
 
 
 def _from_format_1(sample: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ import signal
 import time
 
 from omtseg.jobs.train import train
-from tests.cluster.comparing import SMALL_BLOCKS, assert_same_training, exact, upload
+from tests.cluster.comparing import assert_same_training, exact, upload
 from tests.cluster.nodes import OMTSEG, two_nodes
 from tests.cluster.traps import wait_for
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
@@ -19,7 +19,7 @@ def test_training_survives_an_outage_a_worker_a_node_and_its_driver(phantoms, s3
     settings = {**exact(data), "view.phases": 1, "train.epochs": 7, "train.samples_per_case": 3}
     command = [*OMTSEG, "train", data, run, *tiny_arguments(settings | {"train.workers": 2})]
 
-    with two_nodes(s3_server.environment | SMALL_BLOCKS, dashboard=False) as cluster:
+    with two_nodes(s3_server.environment, dashboard=False) as cluster:
         cluster.traps.set("checkpoints")
         job = cluster.start(*command)
         cluster.traps.caught(job.alive)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from omtseg import storage
-from tests.cluster.comparing import SMALL_BLOCKS, upload
+from tests.cluster.comparing import upload
 from tests.cluster.nodes import OMTSEG, Machine
 from tests.cluster.traps import wait_for
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
@@ -66,7 +66,7 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(machine, phantoms, s3_se
     (machine.home / ".aws/credentials").write_text(
         f"[default]\naws_access_key_id={aws['AWS_ACCESS_KEY_ID']}\naws_secret_access_key={aws['AWS_SECRET_ACCESS_KEY']}"
     )
-    machine.environment |= {name: value for name, value in aws.items() if "KEY" not in name} | SMALL_BLOCKS
+    machine.environment |= {name: value for name, value in aws.items() if "KEY" not in name}
     settings = tiny_arguments({"view.phases": 1, "train.samples_per_case": 4})
     command = [*small_shm(), *OMTSEG, "train", upload(phantoms, f"{s3_bucket}/data"), f"{s3_bucket}/run", *settings]
 

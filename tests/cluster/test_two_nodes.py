@@ -15,7 +15,7 @@ from omtseg.jobs.train import train
 from omtseg.models.devices import one_thread
 from omtseg.models.saved import read_description
 from omtseg.storage.tables import read_csv
-from tests.cluster.comparing import SMALL_BLOCKS, assert_same_training, exact, upload
+from tests.cluster.comparing import assert_same_training, exact, upload
 from tests.cluster.nodes import Machine, two_nodes
 from tests.cluster.traps import wait_for
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
@@ -61,7 +61,7 @@ def test_train_predict_and_tune_are_submitted(cluster, bucket, phantoms, tmp_pat
 
     # Two workers, one on each node, train what one would.
     before = cluster.training_workers()
-    logs = cluster.submit("train", data, run, *tiny_arguments(settings | {"train.workers": 2}), **SMALL_BLOCKS).output()
+    logs = cluster.submit("train", data, run, *tiny_arguments(settings | {"train.workers": 2})).output()
     assert len({node for worker, node in cluster.training_workers().items() if worker not in before}) == 2
     assert "waited for data" in logs
     train(data, str(tmp_path / "alone"), tiny(settings))

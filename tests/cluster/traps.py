@@ -63,10 +63,9 @@ def install():
         write_bytes(path, data)
 
     def scaled_read(path, limit=None):
-        # Training looks for its checkpoint first. Tiny runs must checkpoint and use Ray Data as long ones do.
-        if "checkpoints" in path and "omtseg.cluster.loading" in sys.modules:
+        # Training looks for its checkpoint first. Tiny runs must checkpoint as long ones do.
+        if "checkpoints" in path and "omtseg.training.loop" in sys.modules:
             sys.modules["omtseg.training.loop"].CHECKPOINT_SECONDS = 0
-            sys.modules["omtseg.cluster.loading"].BLOCK_BYTES = int(os.environ.get("OMTSEG_TEST_BLOCK_BYTES", 1 << 26))
         return read_bytes(path, limit)
 
     os.replace, storage.write_bytes, storage.read_bytes = held_replace, held_write, scaled_read

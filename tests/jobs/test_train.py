@@ -80,7 +80,10 @@ def test_fresh_maps_store_one_row_a_case(phantoms, tmp_path):
     import pyarrow.parquet
 
     assert train(str(phantoms), str(tmp_path), tiny({"train.fresh_views": True})).model
-    assert {pyarrow.parquet.read_metadata(path).num_rows for path in tmp_path.rglob("*.parquet")} == {1}
+    assert {pyarrow.parquet.read_metadata(path).num_rows for path in tmp_path.rglob("*.parquet")} == {
+        1,
+        2,
+    }  # 2 validate
 
 
 def test_prepare_skips_what_exists_and_rebuilds_what_is_cut_or_stale(data, tmp_path):
@@ -309,3 +312,14 @@ def test_a_users_own_network_trains_and_loads_only_when_trusted(phantoms, tmp_pa
     with pytest.raises(InputError, match="--trust-code"):
         Segmenter.load(model)
     assert type(net0s(Segmenter.load(model, trust_code=True))[0].parts[0]).__module__ == "mine"
+
+
+def test_a_batch_follows_the_workers_with_which_the_run_began(phantoms, tmp_path, monkeypatch):
+    monkeypatch.setattr("omtseg.cluster.launching.Workers.require_ray", lambda _: None)  # one process does their work
+    model = train(str(phantoms), str(tmp_path), tiny({"train.workers": 8, "net0.batch": 8})).model
+    settings, preset = Segmenter.load(model).settings, layers.preset("cpu")
+    assert (settings.train.batch, settings.train.learning_rate) == (8, 2 * preset.train.learning_rate)
+    assert (settings.net0.batch, settings.net0.learning_rate) == (8, preset.net0.learning_rate)
+    before = stamps(tmp_path, "*.safetensors")
+    train(str(phantoms), str(tmp_path), tiny({"train.workers": 3, "net0.batch": 8}))
+    assert stamps(tmp_path, "*.safetensors") == before

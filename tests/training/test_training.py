@@ -1,18 +1,19 @@
 import itertools
+import threading
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from omtseg.config.schemes import GLIOMA
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.config.settings import AugmentSettings, Schedule
+from omtseg.config.settings import Schedule
 from omtseg.errors import InputError
 from omtseg.models import weights
 from omtseg.models.decoding import labels_from_regions
 from omtseg.models.orientations import voting_orientations
 from omtseg.models.phase import phases_of
-from omtseg.training.augment import augment
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Batch
 from omtseg.training.loop import train_network
@@ -30,7 +31,7 @@ def trainer(**overrides):
 
 def batches_from(first):
     for step in itertools.count(first):
-        images = torch.randn(2, 8, 8, 8, 4, generator=torch.Generator().manual_seed(step)).half()
+        images = torch.randn(2, 8, 8, 8, 4, generator=torch.Generator().manual_seed(step))
         yield Batch(images, (images[..., 0] * 2).clamp(0, 3).byte(), [2 * step, 2 * step + 1])
 
 
@@ -114,23 +115,86 @@ def test_each_binary_network_keeps_its_own_best_checkpoints():
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_empty_targets_and_constant_channels_train_in_half_precision(precision):
     half = trainer(train__precision=precision, augment__intensity=0, augment__bias_field=0, augment__noise=0)
-    batch = Batch(torch.ones(2, 16, 16, 16, 4).half(), torch.zeros(2, 16, 16, 16).byte(), [0, 1])
-    assert all(0 <= half.step(batch, 1e-3) < 10 for _ in range(3))
+    for _ in range(3):
+        half.step(Batch(torch.ones(2, 16, 16, 16, 4), torch.zeros(2, 16, 16, 16).byte(), [0, 1]), 1e-3)
+    half.synchronise()
+    assert 0 < half.progress.loss_sum < 10
     assert all(parameter.isfinite().all() for parameter in half.network.parameters())
 
 
 def test_a_loss_that_is_not_finite_stops_the_run():
-    batch = next(batches_from(0))
-    with pytest.raises(DivergedError):
-        trainer().step(batch._replace(images=batch.images * torch.nan), 1e-3)
+    batch, diverging = next(batches_from(0)), trainer()
+    diverging.step(batch._replace(images=batch.images * torch.nan), 1e-3)
+    diverging.step(batch, 1e-3)
+    with pytest.raises(DivergedError, match="loss became nan"):
+        diverging.synchronise()
 
 
-@pytest.mark.parametrize("shape", [(8, 8, 8), (8, 8)])
-def test_augmentation_moves_image_and_label_together(shape):
-    labels = torch.randint(0, 4, shape, generator=torch.Generator().manual_seed(0)).byte()
-    results = [augment(labels[..., None].half(), labels, seed, AugmentSettings(intensity=0)) for seed in range(6)]
-    assert all(torch.equal(image[..., 0].byte(), moved) for image, moved in results)
-    assert len({moved.numpy().tobytes() for _, moved in results}) == 6
+class HostReads(TorchDispatchMode):
+    """Counts the operations that make the host wait for a device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.count += operation.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "is_nonzero", "equal")
+        return operation(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "sgd", "muon"])
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_step_reads_nothing_back_from_the_device(optimiser, precision):
+    quiet, batch = trainer(train__optimiser=optimiser, train__precision=precision), next(batches_from(0))
+    with HostReads() as reads:
+        quiet.step(batch, 1e-3)
+        assert reads.count == 0
+        quiet.synchronise()
+    assert reads.count > 0
+
+
+def test_a_long_epoch_is_validated_cut_short_and_resumed_by_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("omtseg.training.loop.STEPS_BETWEEN_PAUSES", 2)
+    monkeypatch.setattr("omtseg.training.loop.validate", lambda *_: [0.5] * 3)
+    first, second = (trainer(train__epochs=1, train__validations=4) for _ in range(2))
+    assert not train_network(first, batches_from, 16, [None], str(tmp_path / "a"), until=0.5)
+    assert train_network(second, batches_from, 16, [None], str(tmp_path / "a"))
+    assert [(row["epoch"], row["dice"]) for row in second.progress.history] == [(e, 0.5) for e in (0.25, 0.5, 0.75, 1)]
+    hurried = trainer(train__max_minutes=1e-6)
+    assert train_network(hurried, batches_from, 45_000, [], str(tmp_path / "b"))
+    assert (hurried.progress.step, len(hurried.best_weights())) == (2, 1)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
+    moved_on, save, steps = threading.Event(), Checkpoints.save, []
+
+    def slow_save(checkpoints, state):
+        assert moved_on.wait(30)
+        steps.append(state.step)
+        save(checkpoints, state)
+
+    def batches(first):
+        for step, batch in enumerate(batches_from(first)):
+            if step == 3:
+                moved_on.set()
+            yield batch
+
+    monkeypatch.setattr("omtseg.training.loop.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    assert train_network(trainer(), batches, 2, [], str(tmp_path / "a"))
+    assert steps == [2, 4, 6]
+
+
+def test_a_network_that_cannot_be_compiled_trains_without(monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("no C compiler")
+
+    compile_with = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda module, **_: compile_with(module, backend=no_compiler))
+    plain = trainer()
+    compiled = Trainer(plain.phase, CPU, compiled=True)
+    for each in (plain, compiled):
+        each.step(next(batches_from(0)), 1e-3)
+    torch.testing.assert_close(compiled.network.state_dict(), plain.network.state_dict())
+    assert "torch.compile failed" in compiled.notes()[0]
 
 
 def test_the_five_orientations_are_the_papers():
@@ -154,13 +218,14 @@ def test_regions_are_nested():
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_a_gradient_that_is_not_finite_is_skipped_until_it_persists(precision):
-    poisoned = trainer(train__precision=precision, train__optimiser="muon")
+    poisoned = trainer(train__precision=precision, train__optimiser="muon", train__weight_decay=0)
     before = [parameter.clone() for parameter in poisoned.network.parameters()]
     poisoned.network.parts[0].stem.weight.register_hook(lambda gradient: gradient * torch.inf)
     poisoned.step(next(batches_from(0)), 1e-3)
     with pytest.raises(DivergedError, match=r"gradient was not finite.*train\.learning_rate"):
         for batch in itertools.islice(batches_from(1), 30):
             poisoned.step(batch, 1e-3)
+            poisoned.synchronise()
     torch.testing.assert_close(list(poisoned.network.parameters()), before, rtol=0, atol=0)
 
 

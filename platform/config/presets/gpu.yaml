@@ -1,7 +1,7 @@
 # 128³ cubes, for full resolution. It carries over what worked in the cpu preset; no GPU run has tuned it.
 data: { scaling: robust }
 split: { validation: 0.1 }
-view: { name: omt, copies: 2, rotation_degrees: 45 }
+view: { name: omt, copies: 8, rotation_degrees: 45 }
 omt: { size: 128, gammas: [1.75, 1.25, 2.0, 2.5], predict_gamma: 2.0 }
 network: { name: resunet, widths: [16, 32, 64, 128, 192, 256] }
 loss_options: &per_case

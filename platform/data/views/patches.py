@@ -10,7 +10,7 @@ from omtseg.config.settings import Settings
 from omtseg.data.images.resolution import WORKING_MM
 from omtseg.data.scan import Scan
 from omtseg.data.views.affine import AffineMap
-from omtseg.data.views.base import Predictor, View
+from omtseg.data.views.base import Predictor, State, View
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,6 @@ class PatchesView(View):
     def working_mm(self) -> float:
         return min(self.own.spacing_mm or WORKING_MM, WORKING_MM)
 
-    def stored_points(self, brain_mm3: float) -> float:
-        return brain_mm3 / (self.own.spacing_mm or 1) ** 3
-
     @property
     def window(self) -> tuple[int, int, int]:
         return self.side, self.side, self.side
@@ -51,16 +48,17 @@ class PatchesView(View):
         step_mm = self.own.spacing_mm or min(scan.spacing_mm)
         return AffineMap.around(scan.support, scan.spacing_mm, rotation, step_mm=step_mm, least=self.window)
 
-    def draw(self, image: Tensor, labels: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def window_in(
+        self, state: State, tumour_voxels: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, tuple[int, ...]]:
         """A window anywhere, or, for a share `view.foreground` of draws, one that holds a tumour voxel."""
         window = np.array(self.window)
-        last = np.array(labels.shape) - window
+        last = state["shape"].numpy() - window
         start = rng.integers(0, last + 1)
-        if rng.random() < self.own.foreground and len(tumour := np.flatnonzero(labels.cpu().numpy() > 0)):
-            voxel = np.array(np.unravel_index(rng.choice(tumour), labels.shape))
-            start = np.clip(voxel - rng.integers(window // 4, window - window // 4), 0, last)
-        box = tuple(slice(int(first), int(first + side)) for first, side in zip(start, window, strict=True))
-        return image[:, *box], labels[box]
+        if rng.random() < self.own.foreground and len(tumour_voxels):
+            point = np.linalg.solve(state["matrix"].numpy(), [*rng.choice(tumour_voxels), 1])[:3].round().astype(int)
+            start = np.clip(point - rng.integers(window // 4, window - window // 4), 0, last)
+        return start, self.window
 
     def infer(self, predict: Predictor, image: Tensor, stride: int) -> Tensor:
         from monai.inferers.utils import sliding_window_inference  # MONAI takes seconds to import

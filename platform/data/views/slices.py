@@ -1,6 +1,5 @@
 """Axial slices for 2D networks, restacked to a volume."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,15 +13,10 @@ class SlicesView(PatchesView):
     """Training sees windows one slice thick. Prediction sees whole slices, so no crop can cut off brain."""
 
     spatial_dims = 2
-    draws_per_read = 4
 
     @property
     def window(self) -> tuple[int, int, int]:
         return self.side, self.side, 1
-
-    def draw(self, image: Tensor, labels: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        image, labels = super().draw(image, labels, rng)
-        return image[..., 0], labels[..., 0]
 
     def infer(self, predict: Predictor, image: Tensor, stride: int) -> Tensor:
         _, rows, columns, _ = image.shape

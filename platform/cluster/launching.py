@@ -1,5 +1,6 @@
 """Launch a training function on Ray Train's workers, and again after one is lost."""
 
+import math
 import tempfile
 import textwrap
 import uuid
@@ -17,6 +18,7 @@ from omtseg.models.devices import pick_device
 from omtseg.report.progress import say
 
 RESTARTS = 5
+REPORT_SECONDS = 1.0  # Ray Train takes a report only when it polls, and holds up a worker whose reports come faster
 
 # What each worker runs. It is given its device, and the CPUs that Ray has reserved for it, or None without Ray.
 WorkerFunction = Callable[[torch.device, int | None], None]
@@ -54,6 +56,11 @@ class Workers:
         connection.require(fewest, cpus, gpus, "Lower train.workers or train.cpus, set train.device, or add nodes.")
         return cpus, gpus
 
+    def sharing_the_batch(self, cpus: int, gpus: int) -> int:
+        """How many of this size to start: `count`, or else the most that fit and divide the batch."""
+        room = min(self.count, connection.slots(cpus, gpus))
+        return max((count for count in range(1, room + 1) if self.batch % count == 0), default=1)
+
     def capacity(self) -> int:
         """How many such networks the cluster can train at once."""
         if not connection.ray_allowed():
@@ -71,8 +78,7 @@ def launch(
         return
     connection.connect()
     from ray.exceptions import RayActorError
-    from ray.train import TrainingFailedError
-    from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+    from ray.train import ControllerError, TrainingFailedError
 
     failures_here, furthest = 0, 0
     while saved_step() is not None:
@@ -81,10 +87,10 @@ def launch(
             connection.side_by_side([partial(_launch_once, work, workers, name, at_once)], 1)
             return
         except (TrainingFailedError, RayActorError) as error:
+            if isinstance(error, ControllerError) and not _has_room(workers, at_once):
+                say("Waiting for the cluster to free or add the training workers' CPUs and GPUs.")
+                continue
             causes = _causes(error)
-        if isinstance(causes[0], WorkerGroupStartupTimeoutError):
-            say("Waiting for the cluster to free or add the training workers' CPUs and GPUs.")
-            continue
         _raise_if_lasting(causes)
         if (step := saved_step() or 0) > furthest:
             failures_here, furthest = 0, step
@@ -95,19 +101,51 @@ def launch(
         say(f"A training worker was lost ({textwrap.shorten(reason, 160)}). Starting again from the last checkpoint.")
 
 
+class _Reports:
+    """One worker's reports to Ray Train. Of rows that come too fast, the latest is kept."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Any] | None = None
+        self.sent_at = -math.inf  # in seconds of training, which are the same on every worker
+
+    def send(self) -> None:
+        import ray.train
+
+        if self.waiting is not None:
+            ray.train.report(self.waiting)
+            self.waiting, self.sent_at = None, self.waiting["seconds"]
+
+
+_reports = _Reports()  # a worker's process trains one network
+
+
 def report_metrics(row: Mapping[str, Any]) -> None:
     """Give Ray Train a row of history. Every worker must call it, equally often."""
-    import ray.train
+    _reports.waiting = dict(row)
+    if row["seconds"] - _reports.sent_at >= REPORT_SECONDS:
+        _reports.send()
 
-    ray.train.report(dict(row))
+
+def _has_room(workers: Workers, at_once: int) -> bool:
+    """Whether the workers could be placed now. If not, Ray Train's controller only tired of waiting for them."""
+    from ray.util import placement_group, remove_placement_group
+
+    cpus, gpus = workers.size(at_once)
+    group = placement_group([{"CPU": cpus, "GPU": gpus}] * workers.sharing_the_batch(cpus, gpus))
+    try:
+        return bool(group.wait(timeout_seconds=2))
+    finally:
+        remove_placement_group(group)
 
 
 def _causes(error: Exception) -> list[BaseException]:
     """The errors that Ray Train has wrapped: the workers' own, or else its controller's."""
     failures = getattr(error, "worker_failures", {}).values() or [getattr(error, "controller_failure", error)]
-    return [
-        getattr(failure, "_base_exc", None) or getattr(failure, "health_check_failure", failure) for failure in failures
-    ]
+    causes = []
+    for failure in failures:
+        wrapped = [argument for argument in failure.args if isinstance(argument, BaseException)]
+        causes.append(wrapped[0] if wrapped else getattr(failure, "health_check_failure", failure))
+    return causes
 
 
 def _raise_if_lasting(causes: list[BaseException]) -> None:
@@ -120,20 +158,21 @@ def _raise_if_lasting(causes: list[BaseException]) -> None:
 
 
 def _launch_once(work: WorkerFunction, workers: Workers, name: str, at_once: int) -> None:
-    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    class NoProcessGroup(BackendConfig):
+        """One worker needs none, and a group's rendezvous port listens on every interface and has no token."""
+
+        backend = "none"
 
     cpus, gpus = workers.size(at_once)
-    room = min(workers.count, connection.slots(cpus, gpus))
-    count = max((count for count in range(1, room + 1) if workers.batch % count == 0), default=1)
+    count = workers.sharing_the_batch(cpus, gpus)
     if count < workers.count:
-        say(f"The cluster has lost a node, so {count} worker(s) will share the batch in place of {workers.count}.")
-    # One worker needs no process group, whose rendezvous port listens on every interface and has no token.
-    kind: Any = DataParallelTrainer
-    if count > 1:
-        from ray.train.v2.torch.torch_trainer import TorchTrainer
-
-        kind = TorchTrainer
+        is_short = connection.slots(cpus, gpus) < workers.count
+        reason = "The cluster has lost a node" if is_short else f"The run began with a batch of {workers.batch}"
+        say(f"{reason}, so {count} worker(s) will share the batch in place of {workers.count}.")
+    backend: Any = NoProcessGroup() if count == 1 else None
     scaling = ScalingConfig(num_workers=count, use_gpu=bool(gpus), resources_per_worker={"CPU": cpus})
     # Checkpoints go through our own storage, so Ray Train's folder holds nothing to keep.
     with tempfile.TemporaryDirectory(prefix="omtseg-train-", ignore_cleanup_errors=True) as scratch:
@@ -144,7 +183,9 @@ def _launch_once(work: WorkerFunction, workers: Workers, name: str, at_once: int
             failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
         )
         # A closure reaches only the workers. A config would make the controller import PyTorch too.
-        kind(lambda: _on_worker(work, cpus, gpus), scaling_config=scaling, run_config=config).fit()
+        TorchTrainer(
+            lambda: _on_worker(work, cpus, gpus), torch_config=backend, scaling_config=scaling, run_config=config
+        ).fit()
 
 
 def _on_worker(work: WorkerFunction, cpus: int, gpus: int) -> None:
@@ -157,3 +198,4 @@ def _on_worker(work: WorkerFunction, cpus: int, gpus: int) -> None:
         device = ray.train.torch.get_devices()[0]
         torch.cuda.set_device(device)
     work(device, cpus)
+    _reports.send()

@@ -1,7 +1,7 @@
 """Learning curves, laid out for the page's inline SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from omtseg.report.saved import Row, grouped, number
@@ -26,8 +26,11 @@ class Chart:
     omitted: int
 
 
-def learning_curves(history: list[Row], ranked_trials: list[str], regions: Sequence[str]) -> list[Chart]:
-    """Loss and validation Dice by epoch for each network: a line a fold or trial, or a line a region if it ran once."""
+def learning_curves(history: list[Row], ranked_trials: Mapping[str, str], regions: Sequence[str]) -> list[Chart]:
+    """Loss and validation Dice by epoch for each network: a line a fold or trial, or a line a region if it ran once.
+
+    `ranked_trials` gives each trial's swept values, by its number.
+    """
     rank = {trial: place for place, trial in enumerate(ranked_trials)}
     charts = []
     for network, rows in grouped(history, "network").items():
@@ -37,7 +40,8 @@ def learning_curves(history: list[Row], ranked_trials: list[str], regions: Seque
             folds = grouped(trials[trial], "fold")
             for fold, epochs in folds.items():
                 parts = [f"trial {trial}"] * bool(trial) + [f"fold {fold}"] * (len(folds) > 1)
-                runs[", ".join(parts) or "training"] = epochs
+                values = f" ({ranked_trials[trial]})" if ranked_trials.get(trial) else ""
+                runs[(", ".join(parts) or "training") + values] = epochs
         losses = {name: _points(epochs, "loss") for name, epochs in runs.items()}
         dices = {name: _points(epochs, "dice") for name, epochs in runs.items()}
         if len(runs) == 1:
@@ -60,12 +64,9 @@ def _points(rows: list[Row], column: str) -> Points:
 
 def _chart(title: str, series: dict[str, Points]) -> Chart:
     shown = dict(list(series.items())[:MAX_LINES])
-    x_ticks = _ticks([x for points in shown.values() for x, _ in points], smallest_step=1)
-    y_ticks = _ticks([y for points in shown.values() for _, y in points], smallest_step=0.001)
-
-    def place(value: float, ticks: list[float], start: int, end: int) -> float:
-        return round(start + (end - start) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
-
+    epochs = [x for points in shown.values() for x, _ in points]
+    x_ticks = round_ticks(epochs, smallest_step=1 if all(epoch.is_integer() for epoch in epochs) else 1e-6)
+    y_ticks = round_ticks([y for points in shown.values() for _, y in points], smallest_step=0.001)
     return Chart(
         title=title,
         lines={
@@ -78,7 +79,12 @@ def _chart(title: str, series: dict[str, Points]) -> Chart:
     )
 
 
-def _ticks(values: list[float], smallest_step: float) -> list[float]:
+def place(value: float, ticks: list[float], start: int, end: int) -> float:
+    """The position of a value on an axis whose first and last ticks are at `start` and `end`."""
+    return round(start + (end - start) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+
+def round_ticks(values: list[float], smallest_step: float) -> list[float]:
     """At least two round numbers that enclose the values."""
     low, high = min(values), max(values)
     rough = max((high - low) / 6, smallest_step, abs(high) * 1e-5)

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from omtseg import storage
-from omtseg.report import curves, sections
+from omtseg.report import curves, sections, sweep_plots
 from omtseg.report.colours import class_colours, error_colours
 from omtseg.report.figures import figure_name
 from omtseg.report.saved import Saved, read_saved
@@ -50,9 +50,10 @@ def write_report(folder: str) -> str:
         case_tables=sections.case_tables(saved),
         charts=curves.learning_curves(
             saved.tables["history"],
-            [row.get("trial", "") for row in sections.ranked_trials(saved)],
+            sweep_plots.trial_values(sections.ranked_trials(saved)),
             saved.task.region_names,
         ),
+        score_plots=sweep_plots.score_plots(sections.ranked_trials(saved)),
         plot=curves,
         figures=[(case, ranked[case], _base64(image)) for case, image in shown.items()],
         figure_numbers={case: index for index, case in enumerate(shown)},

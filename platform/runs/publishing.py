@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from omtseg import storage
 from omtseg.config.settings import Settings
+from omtseg.config.stored import without_tracker
 from omtseg.errors import InputError
 from omtseg.models import saved, weights
 from omtseg.models.card import model_card
@@ -28,7 +29,7 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[M
     description = ModelDescription(
         weights=weights.file_name(data),
         task=task,
-        settings=with_sequences(settings, task.sequences),
+        settings=without_tracker(with_sequences(settings, task.sequences)),
         members=len(members),
         checkpoints=len(members[0][-1]),
         training=Training(

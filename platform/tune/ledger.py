@@ -1,6 +1,5 @@
-"""A sweep's trials, as JSON files and as the tables, curves and best.yaml that are made from them."""
+"""A sweep's trials, as JSON files and as the tables and the best.yaml that are made from them."""
 
-import json
 from typing import Any
 
 from omtseg import storage
@@ -8,11 +7,12 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import InputError
 from omtseg.report.progress import say
-from omtseg.report.watching import write_events
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
+from omtseg.runs.study import with_shared_batches
 from omtseg.storage.outputs import OutputFolder
+from omtseg.tune.boards import Boards
 from omtseg.tune.search import Search
-from omtseg.tune.trial import QUARTERS, Trial
+from omtseg.tune.trial import QUARTERS, Advance, Trial
 
 
 class Ledger:
@@ -22,6 +22,7 @@ class Ledger:
         self.regions = regions
         self.run, self.key, self.search, self.settings = run, key, search, settings
         self._results = OutputFolder(run.folder)
+        self.boards = Boards(run, key, settings)
         self.trials: list[Trial] = []
         while (saved := run.read(*self._file(len(self.trials)))) is not None:
             try:
@@ -46,9 +47,12 @@ class Ledger:
         else:
             number, values = len(self.trials), self.search.propose(self.trials)
         trial = Trial(number=number, values=values)
-        say(f"Trial {number} starts: {', '.join(f'{key}={value}' for key, value in _shown(trial).items())}")
+        say(f"Trial {number} starts: {', '.join(f'{key}={value}' for key, value in trial.cells.items())}")
         self._save(trial)
         return trial
+
+    def show(self, advance: Advance) -> None:
+        self.boards.show(self.trials[advance.trial], advance)
 
     def record(self, trial: Trial, *, stop: bool = False) -> None:
         """Take a trial's news, at a rung or at its end. `stop` says that ASHA ends it there."""
@@ -61,13 +65,9 @@ class Ledger:
                 trial = trial.model_copy(update={"status": "stopped", "message": news})
         else:
             news = trial.message or f"validation Dice {trial.dice:.4f}"
+        if trial.status != "running":
+            self.boards.end(trial)
         say(f"Trial {trial.number} {trial.status}: {news}")
-        if trial.status in ("finished", "stopped"):
-            rows = [dict(row) for row in trial.main_history]
-            if trial.regions:
-                rows[-1]["final_dice"] = trial.dice
-            folder = self.run.path("tensorboard", f"trial-{trial.number}-of-{self.key[:6]}")
-            write_events(folder, 0, rows, _shown(trial))
         self._save(trial)
 
     def _save(self, trial: Trial) -> None:
@@ -85,9 +85,9 @@ class Ledger:
     def rows(self) -> list[dict[str, Any]]:
         blanks = dict.fromkeys(self.swept_keys())
         return [
-            {"trial": trial.number, "status": trial.status, "dice": trial.dice, "epochs": len(trial.main_history)}
+            {"trial": trial.number, "status": trial.status, "dice": trial.dice, "epochs": trial.epochs}
             | blanks
-            | _shown(trial)
+            | trial.cells
             | {f"dice_{region}": trial.regions.get(region) for region in self.regions}
             | {"message": trial.message}
             for trial in self.trials
@@ -114,14 +114,9 @@ class Ledger:
     def _config(self, best: Trial) -> bytes:
         """Every setting, so that the file means the same under any preset. Where to compute is left to its user."""
         settings = layers.apply(self.settings, best.values)
+        settings = with_shared_batches(settings, settings.train.workers)
         values = layers.flatten(settings.model_dump(mode="json"))
         nearest = min(layers.preset_names(), key=lambda name: len(layers.differences(layers.preset(name), settings)))
         first = {"preset": nearest} | dict.fromkeys(layers.differences(self.settings, settings))
         kept = {key: value for key, value in (first | values).items() if key not in PLACEMENT_KEYS}
         return f"# Trial {best.number}, with a validation Dice of {best.dice}.\n".encode() + layers.to_yaml(kept)
-
-
-def _shown(trial: Trial) -> dict[str, Any]:
-    """The trial's values as cells: numbers and names as they are, and anything else as `--set` takes it."""
-    values = layers.flatten(trial.values).items()
-    return {key: value if isinstance(value, str | int | float) else json.dumps(value) for key, value in values}

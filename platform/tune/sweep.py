@@ -5,6 +5,7 @@ from typing import Any
 
 from omtseg.cluster import connection
 from omtseg.cluster.launching import Workers
+from omtseg.cluster.tracking import check_tracker
 from omtseg.config import layers
 from omtseg.config.schemes import task_key
 from omtseg.config.settings import Settings
@@ -16,7 +17,7 @@ from omtseg.report import Status, recording
 from omtseg.report.progress import say
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
-from omtseg.runs.study import note, open_study, save_splits, with_sequences
+from omtseg.runs.study import note, open_study, save_splits, with_sequences, with_shared_batches
 from omtseg.storage.keys import key_of
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.search import Search
@@ -72,9 +73,10 @@ def tune(
     if run.record().get("init") or ((splits := run.splits()) and splits.folds):
         raise InputError(f"{run.folder} is fine-tuned or cross-validated, and a sweep is neither. Choose a new RUN.")
     run.check_split(settings)
+    connection.want_dashboard()
+    check_tracker(settings, run.folder)
     if not run.record().get("training"):  # a trained run keeps its settings, and lends the sweep its stages
         run.begin(settings)
-    connection.want_dashboard()
 
     with recording(run.folder, "tune", settings.model_dump(mode="json")) as status:
         if settings.data.modalities is None:
@@ -86,6 +88,8 @@ def tune(
             raise InputError("A sweep compares validation scores, and no case is held out. Raise split.validation.")
         save_splits(study)
         run.remember(reading)
+        # The workers count only where they raise a batch.
+        raised = any(with_shared_batches(variant, variant.train.workers) != variant for variant in variants)
         key = key_of(
             FORMAT,
             {key: value for key, value in layers.flatten(hashed_values(settings)).items() if key not in PLACEMENT_KEYS},
@@ -97,12 +101,14 @@ def tune(
             ],
             [[entry.key for entry in part(None)] for part in (study.training, study.validation)],
             *([task] if (task := task_key(study.task)) else []),
+            *([settings.train.workers] if raised else []),
         )
         ledger = Ledger(run, key, plan, settings, study.task.region_names)
         try:
             if ledger.left:
                 _run(ledger, Experiment(study, settings, early_stopping), variants, at_once, status)
         finally:
+            ledger.boards.close()
             if ledger.trials:
                 ledger.write_tables()
                 ledger.write_history()

@@ -85,10 +85,10 @@ def failing_trials(data, scratch):
     from tests.tiny import tiny
 
     class Doomed(Experiment):
-        def run(self, trial):
+        def run(self, trial, on_advance):
             if trial.number == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return super().run(trial)
+            return super().run(trial, on_advance)
 
     search = SearchOptions(early_stopping=False)
     Path(space := f"{scratch}/space.yaml").write_text("train.learning_rate: {grid: [0.006, 1.0e+30]}")
@@ -99,7 +99,7 @@ def failing_trials(data, scratch):
     assert result.best is None
 
     class Unreachable(Experiment):
-        def run(self, trial):
+        def run(self, trial, on_advance):
             raise OutageError("S3 is down")
 
     with patch("omtseg.tune.sweep.Experiment", Unreachable), pytest.raises(OutageError, match="S3 is down"):

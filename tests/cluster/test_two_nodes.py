@@ -1,5 +1,6 @@
 """Jobs submitted to two real Ray nodes, with their storage on MinIO."""
 
+import json
 import os
 import shutil
 import signal
@@ -96,6 +97,17 @@ def test_train_predict_and_tune_are_submitted(cluster, bucket, phantoms, tmp_pat
     assert len(cluster.training_workers().keys() - before.keys()) == 1 + sum(int(row["epochs"]) for row in trials)
     assert "2 at a time" in logs and f"Ray dashboard: {cluster.dashboard}" in logs
     assert storage.exists(f"{sweep}/best.yaml") and storage.exists(f"{sweep}/report.html")
+    # Tune's own logs are kept, with each row of history and without its pickles.
+    assert "Trial 2, training main: " in logs
+    kept = {storage.name(path): path for path in storage.list_files(f"{sweep}/tune") if "learning_rate=1e-09" in path}
+    assert storage.read_json(kept["params.json"])["train.learning_rate"] == 1e-9
+    losses = [
+        row["loss"] for row in read_csv(f"{sweep}/history.csv") if (row["trial"], row["network"]) == ("2", "main")
+    ]
+    results = [json.loads(line) for line in storage.read_bytes(kept["result.json"]).splitlines()]
+    assert [str(result["loss"]) for result in results if result["network"] == "main"] == losses
+    assert read_csv(kept["progress.csv"])[-1]["quarters"] == "1"
+    assert not [path for path in storage.list_files(sweep) if path.endswith(".pkl")]
 
     assert "Deprecat" not in logs
     written = [logs.encode(), *map(storage.read_bytes, storage.list_files(bucket))]

@@ -17,14 +17,17 @@ from omtseg.errors import InputError
 from omtseg.jobs.train import Folds, train
 from omtseg.runs import held_out, preparing, stages
 from omtseg.runs.configuration import Configuration
+from omtseg.runs.folder import Run
 from omtseg.runs.network_job import NetworkJob
 from omtseg.storage.tables import read_csv
+from omtseg.tune.ledger import Ledger
 from omtseg.tune.sweep import SearchOptions, tune
 from omtseg.tune.trial import Experiment, Trial
 from tests.cluster.forks import forking
 from tests.tiny import tiny, tiny_arguments
 
 LEARNS = {"view.phases": 1, "train.epochs": 4, "train.samples_per_case": 10, "train.precision": "float32"}
+ROW = {"network": "main", "epoch": 1, "step": 5, "loss": 0.5}
 # The second trial learns nothing.
 RATES = "train.learning_rate: {grid: [0.006, 1.0e-9, 0.008]}"
 
@@ -70,7 +73,10 @@ def test_asha_stops_the_trial_that_falls_behind(swept):
     assert [sum(epoch["trial"] == row["trial"] for epoch in history) for row in rows] == [
         int(r["epochs"]) for r in rows
     ]
-    assert "Best Dice" in (swept / "report.html").read_text()
+    page = (swept / "report.html").read_text()
+    assert (
+        "Best Dice" in page and "Dice by train.learning_rate" in page and "trial 0 (train.learning_rate=0.006)" in page
+    )
 
 
 def test_best_yaml_trains_the_model_that_was_scored(phantoms, swept, tmp_path):
@@ -89,20 +95,51 @@ def test_the_best_trial_is_published_without_training_again(phantoms, swept, tmp
 
 
 def test_tensorboard_has_each_trials_curves_and_settings(swept):
+    history = read_csv(str(swept / "history.csv"))
     for row in read_csv(str(swept / "trials.csv")):
-        (folder,) = swept.glob(f"tensorboard/trial-{row['trial']}-of-*")
+        (folder,) = swept.glob(
+            f"tensorboard/trial-{row['trial']}-of-*,train.learning_rate={row['train.learning_rate']}"
+        )
         events = EventAccumulator(str(folder)).Reload()
         start = parse_session_start_info_plugin_data(
             events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
         )
         assert start.hparams["train.learning_rate"].number_value == float(row["train.learning_rate"])
-        assert [point.step for point in events.Scalars("loss")] == list(range(1, int(row["epochs"]) + 1))
+        steps = [int(epoch["step"]) for epoch in history if epoch["trial"] == row["trial"]]
+        assert [point.step for point in events.Scalars("loss")] == steps
         if row["dice"]:
             assert events.Scalars("final_dice")[-1].value == pytest.approx(float(row["dice"]))
-    # Each network's live curve is written in parts, one for each rung.
-    for folder in swept.glob("tensorboard/main-*"):
-        epochs = [point.step for point in EventAccumulator(str(folder)).Reload().Scalars("loss")]
-        assert epochs == list(range(1, len(epochs) + 1))
+
+
+def test_a_trial_shows_its_progress_and_its_curve_before_it_ends(phantoms, space, tmp_path, monkeypatch, capsys):
+    def interrupted(*_, **__):
+        assert list(tmp_path.glob("tensorboard/trial-0-*,train.learning_rate=0.006/*"))
+        assert "Trial 0, training main: " in capsys.readouterr().err
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("omtseg.report.progress.LOG_SECONDS", -1)
+    monkeypatch.setattr("omtseg.tune.trial.score_folds", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tune(str(phantoms), str(tmp_path), space(RATES), tiny({"view.phases": 1}))
+
+
+def test_a_trials_name_is_one_short_folder_and_its_epochs_are_not_its_rows():
+    values = {"loss": {"dice": 1, "focal": 0.5}, "omt": {"gammas": [1.0, 2.0]}, "network.name": "../a/b:C"}
+    rows = [{"network": "main", "epoch": epoch} for epoch in (0.125, 0.25)]
+    trial = Trial(number=3, values=values, history=rows)
+    assert trial.name("abcdef12") == "trial-3-of-abcdef,loss=dice_1_focal_0.5,omt.gammas=1.0_2.0,network.name=.._a_b_C"
+    assert trial.epochs == 0.25
+    assert len(Trial(number=0, values={"network.name": "é" * 500}).name("abcdef").encode()) <= 200
+
+
+def test_best_yaml_holds_the_batch_and_rate_that_the_workers_trained_with(tmp_path):
+    settings = tiny({"train.workers": 4, "train.batch": 1}).resolve()
+    ledger = Ledger(Run(str(tmp_path)), "abcdef", None, settings, ("WT",))
+    ledger.record(
+        Trial(number=0, values={"train.learning_rate": 0.003}, status="finished", regions={"WT": 0.5}, history=[ROW])
+    )
+    best = Configuration(config=str(tmp_path / "best.yaml")).resolve().train
+    assert (best.workers, best.batch, best.learning_rate) == (1, 4, 0.006)
 
 
 def test_a_finished_sweep_does_nothing_and_holds_no_pickle(phantoms, swept, space, tmp_path, work):

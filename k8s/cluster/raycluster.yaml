@@ -40,7 +40,7 @@ spec:
             securityContext: *container-security
             env:
               # Each worker group below, as maxReplicas x CPUs x GPUs. Ray does not tell a job these limits.
-              - { name: OMTSEG_NODE_GROUPS, value: "32x8x0,8x8x1" }
+              - { name: OMTSEG_NODE_GROUPS, value: "32x8x0,2x32x4" }
             envFrom: &credentials
               - secretRef:
                   name: omtseg-s3
@@ -72,11 +72,12 @@ spec:
                 requests: { cpu: "8", memory: 32Gi, ephemeral-storage: 2Gi }
                 limits: { cpu: "8", memory: 32Gi }
 
-    # Training and the networks of prediction. The cache of shards takes what disk the node can spare.
+    # Training and prediction. Four GPUs share a pod, so their gradients need not cross the network.
+    # The cache of shards takes what disk the node can spare.
     - groupName: gpu
       replicas: 0
       minReplicas: 0
-      maxReplicas: 8
+      maxReplicas: 2
       rayStartParams: {}
       template:
         spec:
@@ -92,5 +93,5 @@ spec:
               securityContext: *container-security
               envFrom: *credentials
               resources:
-                requests: { cpu: "8", memory: 48Gi, nvidia.com/gpu: "1", ephemeral-storage: 2Gi }
-                limits: { cpu: "8", memory: 48Gi, nvidia.com/gpu: "1" }
+                requests: { cpu: "32", memory: 160Gi, nvidia.com/gpu: "4", ephemeral-storage: 2Gi }
+                limits: { cpu: "32", memory: 160Gi, nvidia.com/gpu: "4" }

@@ -11,4 +11,4 @@ patches:
         value: >-
           omtseg train s3://my-bucket/labelled s3://my-bucket/runs/first
           --preset gpu --set train.device=cuda --set train.workers=4
-          --set train.batch=8 --set net0.batch=8 --skip-bad --allow-failures
+          --skip-bad --allow-failures

@@ -20,6 +20,7 @@ from omtseg.cli import app
 from omtseg.cluster import connection
 from omtseg.config import layers
 from omtseg.models.assembly import check_settings
+from omtseg.runs.study import with_shared_batches
 from tests.real_data import REFERENCE
 
 ROOT = Path(__file__).parents[2]
@@ -35,6 +36,7 @@ def program(name):
 
 @cache
 def rendered(folder):
+    """`folder` is in k8s/, or else an absolute path."""
     command = [program("kubectl"), "kustomize", ROOT / "k8s" / folder]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
@@ -62,6 +64,21 @@ def ray_pods():
 
 def all_pods():
     return ray_pods() | {job: workload(job)["spec"]["submitterPodTemplate"]["spec"] for job in JOBS}
+
+
+def options(folder):
+    """What the job's entrypoint gives its command."""
+    entrypoint = workload(folder)["spec"]["entrypoint"]
+    assert "\n" not in entrypoint.strip()  # the submitter pastes it into a shell command
+    executable, verb, *words = shlex.split(entrypoint)
+    assert executable == "omtseg"
+    return {"verb": verb, **typer.main.get_command(app).commands[verb].make_context(verb, words).params}
+
+
+def trained_settings(folder):
+    given = options(folder)
+    settings = layers.apply(layers.preset(given["preset"]), layers.parse_overrides(given["overrides"]))
+    return with_shared_batches(settings, settings.train.workers)
 
 
 def free_ports(count):
@@ -135,7 +152,7 @@ def as_pod(name, spec):
     return json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 
 
-@pytest.mark.parametrize("folder", ["setup", *WORKLOADS])
+@pytest.mark.parametrize("folder", ["setup", "existing", *WORKLOADS])
 def test_the_api_server_accepts(dry_run, folder):
     result = dry_run(rendered(folder))
     assert (result.returncode, result.stderr) == (0, "")
@@ -249,21 +266,65 @@ def test_a_job_retries_on_its_own_cluster_and_frees_it(job):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_an_entrypoint_is_a_valid_command_that_its_cluster_can_serve(job):
-    spec = workload(job)["spec"]
-    assert "\n" not in spec["entrypoint"].strip()  # the submitter pastes it into a shell command
-    executable, verb, *words = shlex.split(spec["entrypoint"])
-    assert (executable, verb) == ("omtseg", job)
-    given = typer.main.get_command(app).commands[job].make_context(job, words).params
+    given = options(job)
+    assert given["verb"] == job
     assert all(given[path].startswith("s3://") for path in given.keys() & {"model", "data", "run", "out"})
     assert given["allow_failures"] and given.get("skip_bad", True)  # or one bad scan would restart the job
     if job == "predict":
         assert given["device"] == "cuda"
         return
-    settings = layers.apply(layers.preset(given["preset"]), layers.parse_overrides(given["overrides"]))
+    settings = trained_settings(job)
     check_settings(settings)
-    (gpus,) = (group for group in spec["rayClusterSpec"]["workerGroupSpecs"] if group["groupName"] == "gpu")
     assert settings.train.device == "cuda"
-    assert settings.train.workers <= gpus["maxReplicas"]
+    # One pod holds the whole training.
+    assert (
+        settings.train.workers == int(ray_pods()["gpu"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]) > 1
+    )
+
+
+def test_the_sweep_tunes_the_batch_and_rate_that_training_uses():
+    assert trained_settings("tune") == trained_settings("train")
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_manual_shows_each_jobs_command(job):
+    words = [word for word in workload(job)["spec"]["entrypoint"].split() if not word.startswith("s3://")]
+    (shown,) = re.findall(rf"^\| `k8s/{job}` \| `(.+?)`", (ROOT / "docs/cluster.md").read_text(), re.MULTILINE)
+    assert [word for word in shown.split() if not word.isupper()] == words
+
+
+def test_a_job_for_an_existing_cluster_starts_and_stops_none():
+    # KubeRay refuses retries with a selector.
+    assert workload("existing")["spec"].keys() == {"clusterSelector", "entrypoint"}
+    assert options("existing") == options("train")
+
+
+@pytest.fixture(scope="module")
+def on_a_volume(tmp_path_factory):
+    """The training job after the edit that the manual asks for."""
+    copy = shutil.copytree(ROOT / "k8s", tmp_path_factory.mktemp("volume") / "k8s")
+    file = copy / "cluster" / "kustomization.yaml"
+    file.write_text(file.read_text().replace("# components:", "components:"))
+    return copy / "train"
+
+
+def pods_of(job):
+    spec = workload(job)["spec"]["rayClusterSpec"]
+    return [group["template"]["spec"] for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
+
+
+def test_a_shared_volume_is_at_one_path_in_every_pod_and_keeps_its_owners(on_a_volume):
+    for pod, before in zip(pods_of(on_a_volume), pods_of("train"), strict=True):
+        assert pod.pop("volumes") == [{"name": "data", "persistentVolumeClaim": {"claimName": "omtseg-data"}}]
+        assert pod["containers"][0].pop("volumeMounts") == [{"name": "data", "mountPath": "/data"}]
+        del before["securityContext"]["fsGroup"]
+        assert pod == before
+
+
+def test_the_api_server_accepts_a_shared_volume(dry_run, on_a_volume):
+    for text in (rendered(on_a_volume), *(as_pod("with-volume", pod) for pod in pods_of(on_a_volume))):
+        result = dry_run(text)
+        assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_the_build_context_is_exactly_what_the_image_copies():

@@ -22,20 +22,33 @@ WHOLE_TUMOUR = "WT"
 
 OEDEMA, NECROSIS, ENHANCING, CAVITY, CYST = "oedema", "non-enhancing core", "enhancing tumour", "cavity", "cyst"
 # The names under which people list the tissues that omtseg knows, in lower case and with single spaces.
+_ENHANCES = r"((gd|gadolinium|contrast) ?)?enhanc(ing|ed|ement)"
 _TISSUE_NAMES = {
-    OEDEMA: r"(peritumou?ral )?o?edema|ed|snfh|surrounding non ?enhancing flair hyperintensity",
-    NECROSIS: r"necrosis|(necrotic|(necrotic (and )?)?non ?enhancing)( tumou?r)?( core)?|ncr( net)?|netc?",
-    ENHANCING: r"((gd|contrast) )?enhancing( tumou?r| tissue| core)?|et",
-    CAVITY: r"(resection )?cavity|rc",
-    CYST: r"cyst|cystic component|cc",
+    OEDEMA: (
+        r"(peritumou?ral |vasogenic )?o?edema(tous( invaded| infiltrated)?( tissue)?)?|ed|snfh"
+        r"|surrounding non ?enhancing flair hyperintensity"
+    ),
+    NECROSIS: (
+        rf"necrosis|(necrotic|(necrotic (and )?)?no[nt] ?{_ENHANCES})( ?tumou?r)?( ?core)?|ncr( net)?|netc?|ncet"
+    ),
+    ENHANCING: rf"{_ENHANCES}( ?tumou?r| tissue| core)?|c?et",
+    CAVITY: r"((resection|surgical) ?)?cavity|rc",
+    CYST: r"cysts?|cystic( component)?|cc",
 }
+# Regions of a glioma, each under the tissue that no region inside it has.
+_REGION_NAMES = {
+    OEDEMA: r"whole( ?tumou?r)?|wt|(non ?enhancing )?(flair|t2( flair)?) (abnormality|hyperintensity)",
+    NECROSIS: r"(tumou?r ?)?core|tc",
+}
+_FILLER = r"\d+|the|and|area|component|label|mask|part|portion|region|roi|seg|segment(ation)?|volume|final|manual"
+_MAX_NAME_CHARACTERS = 80
 
 
 class _Value(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-Name = Annotated[str, Field(min_length=1, max_length=80, pattern=r"^[^\x00-\x1f]*$")]
+Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME_CHARACTERS, pattern=r"^[^\x00-\x1f]*$")]
 
 
 class LabelClass(_Value):
@@ -185,6 +198,35 @@ class Task(_Value):
 def tissue_named(name: str) -> str:
     words = " ".join(re.split(r"[\s_/-]+", name.casefold().strip()))
     return next((tissue for tissue, pattern in _TISSUE_NAMES.items() if re.fullmatch(pattern, words)), words)
+
+
+def glioma_tissue_named(name: str) -> str | None:
+    """The tissue that a whole name stands for in a glioma. That of a region is the one which no region inside it has.
+
+    Filler words and synonyms may be added. Any other word could change the meaning, and makes the name unknown.
+
+    Example:
+        >>> [glioma_tissue_named(name) for name in ("Edema region (ED)", "tumor core", "enhancing, no necrosis")]
+        ['oedema', 'non-enhancing core', None]
+    """
+    if len(name) > _MAX_NAME_CHARACTERS:
+        return None
+    words = _telling_words(name)
+    for tissue, pattern in (*_TISSUE_NAMES.items(), *_REGION_NAMES.items()):
+        if re.fullmatch(rf"(tumou?r )?(({pattern}) )+(tumou?r |tissue )?", f"{words} "):
+            return tissue
+    return None
+
+
+def mentions_glioma_tissue(name: str) -> bool:
+    """Whether any words of `name` are those of a tissue or a region, whatever the rest makes of them."""
+    any_name = "|".join((*_TISSUE_NAMES.values(), *_REGION_NAMES.values()))
+    return bool(re.search(rf"\b({any_name})\b|enhanc|necro|edem", _telling_words(name)))
+
+
+def _telling_words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[a-zA-Z]{2})(?=\d)", " ", name)  # as in WholeTumor2
+    return " ".join(word for word in re.findall(r"[^\W_]+", spaced.casefold()) if not re.fullmatch(_FILLER, word))
 
 
 def completed_regions(classes: Sequence[LabelClass], regions: Sequence[Region]) -> tuple[Region, ...]:

@@ -9,7 +9,17 @@ from typing import Any
 from omtseg import storage
 from omtseg.config.schemes import CUSTOM, SCHEMES, build_task, pooled
 from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_named
-from omtseg.config.task import CAVITY, CYST, ENHANCING, MAX_CLASSES, MAX_VALUE, NECROSIS, OEDEMA, Task
+from omtseg.config.task import (
+    CAVITY,
+    CYST,
+    ENHANCING,
+    MAX_CLASSES,
+    MAX_VALUE,
+    NECROSIS,
+    OEDEMA,
+    Task,
+    glioma_tissue_named,
+)
 from omtseg.data.find import names
 from omtseg.errors import InputError
 
@@ -17,14 +27,6 @@ FILE_NAME = "dataset.json"
 MAX_NAME_CHARACTERS = 40  # a task's name goes into the 80 bytes of a NIfTI header's description
 
 _BACKGROUND = re.compile(r"(background|bg|empty|unused|placeholder)([-_ ]?(label|class|\d+))?", re.IGNORECASE)
-# The tissue that a BraTS label's name stands for. That of a region is its outermost. The first match counts.
-_TISSUE_OF_NAME = (
-    (r"cavity|^rc$", CAVITY),
-    (r"cyst|^cc$", CYST),
-    (r"edema|whole|flair|^(ed|wt|snfh)$", OEDEMA),
-    (r"non.?enh|necro|core|^(ncr|net|netc|tc)$", NECROSIS),
-    (r"enhanc|^et$", ENHANCING),
-)
 _OUTER_TO_INNER = (OEDEMA, NECROSIS, CYST, ENHANCING, CAVITY)
 
 Labels = dict[str, list[int]]  # the stored values under each name
@@ -146,7 +148,7 @@ def _glioma_task(name: str, labels: Labels, background: tuple[int, ...]) -> Task
     """The task with BraTS's regions, if the labels are all three of its tissues, with at most a cavity and a cyst."""
     tissues: dict[int, str] = {}
     for label, values in labels.items():
-        tissue = next((tissue for pattern, tissue in _TISSUE_OF_NAME if re.search(pattern, label.lower())), None)
+        tissue = glioma_tissue_named(label)
         if tissue is None:
             return None
         for value in values:

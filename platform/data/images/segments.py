@@ -1,7 +1,6 @@
 """3D Slicer's segmentations (.seg.nrrd), whose header lists named segments in layers that may overlap."""
 
 import itertools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omtseg.config.schemes import SCHEMES, is_glioma, pooled
-from omtseg.config.task import CAVITY, CYST, ENHANCING, NECROSIS, OEDEMA, Task, tissue_named
+from omtseg.config.task import (
+    CAVITY,
+    CYST,
+    ENHANCING,
+    NECROSIS,
+    OEDEMA,
+    Task,
+    glioma_tissue_named,
+    mentions_glioma_tissue,
+    tissue_named,
+)
 from omtseg.data.labels import to_values
 from omtseg.errors import InputError
 
-# The tissue that a name stands for. The first match counts, so "non-enhancing tumour core" is not enhancing.
-_NAMES = (
-    (r"cavity|\brc\b", CAVITY),
-    (r"\bcyst|\bcc\b", CYST),
-    (r"o?edema|\b(ed|snfh|wt)\b|whole tumou?r|flair hyperintens", OEDEMA),
-    (r"necro|non ?enhanc|\b(ncr|net|netc)\b", NECROSIS),
-    (r"\benhanc|\bet\b", ENHANCING),
-    (r"\b(core|tc)\b", NECROSIS),
-)
 _OUTER_TO_INNER = (OEDEMA, NECROSIS, CYST, CAVITY, ENHANCING)
 _REMEDY = (
     "In Slicer, name the segments oedema, necrosis and enhancing, or WT, TC and ET, and delete any others. "
@@ -38,9 +38,7 @@ class Segment:
 
     @property
     def glioma_tissue(self) -> str | None:
-        """The tissue that the name stands for. For a region, that is the tissue which no region inside it has."""
-        words = re.sub("[^a-z]+", " ", self.name.lower())
-        return next((tissue for pattern, tissue in _NAMES if re.search(pattern, words)), None)
+        return glioma_tissue_named(self.name)
 
 
 def listed(fields: Mapping[str, str], path: str) -> list[Segment]:
@@ -79,9 +77,9 @@ def merge(
 
 def _merge_glioma(layers: NDArray[Any], drawn: list[Segment], path: str) -> tuple[NDArray[Any], Task | None]:
     tissues = {segment: segment.glioma_tissue for segment in drawn if segment.glioma_tissue}
-    if not tissues and len(drawn) == 1:
-        return _painted(layers, [(drawn[0], 1)], SCHEMES["binary"]), SCHEMES["binary"]
-    if not tissues:
+    if not _mention_tissues(drawn):
+        if len(drawn) == 1:
+            return _painted(layers, [(drawn[0], 1)], SCHEMES["binary"]), SCHEMES["binary"]
         return _by_value(layers, drawn, path, _REMEDY), None
     if unknown := [segment.name for segment in drawn if segment not in tissues]:
         raise InputError(f"{path} has a segment named {unknown[0]!r}, which is no known part of a tumour. {_REMEDY}")
@@ -98,12 +96,17 @@ def _merge_classes(
     indices = {segment: index for segment in drawn if (index := _class_index(segment, task))}
     if not indices and len(drawn) == len(task.classes) == 1:
         indices = {drawn[0]: 1}
-    if not indices and all(segment.glioma_tissue is None for segment in drawn):
+    if not indices and not _mention_tissues(drawn):
         return _by_value(layers, drawn, path, remedy), None
     if unknown := [segment.name for segment in drawn if segment not in indices]:
         raise InputError(f"{path} has a segment named {unknown[0]!r}, which is no class of {task.name}. {remedy}")
     drawn = sorted(drawn, key=lambda segment: -np.count_nonzero(_voxels(layers, segment)))
     return _painted(layers, [(segment, indices[segment]) for segment in drawn], task), task
+
+
+def _mention_tissues(drawn: list[Segment]) -> bool:
+    """If so, the names carry the meaning, and reading the values in their place would be a guess."""
+    return any(mentions_glioma_tissue(segment.name) for segment in drawn)
 
 
 def _class_index(segment: Segment, task: Task) -> int | None:

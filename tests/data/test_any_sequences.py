@@ -8,6 +8,7 @@ from omtseg.config.schemes import SCHEMES, build_task
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.discovery import find_cases, find_masks
 from omtseg.data.find.options import ReadOptions
+from omtseg.errors import InputError
 from tests.data.test_discovery import OLD, touch
 
 LESION = build_task("mine", {"lesion": 1})
@@ -34,8 +35,7 @@ def test_sequences_that_are_asked_for(tmp_path, scans, label, name):
         (files,) = found.cases
         assert (found.sequences, found.problems) == (("t2_star", "adc"), [])
         assert (files.name, files.scan_paths, files.label) == (name, (star, adc), label)
-    if "adc_seg" not in label:
-        assert masks_of(tmp_path) == {name: label}
+    assert masks_of(tmp_path) == {name: label}
 
 
 def test_a_sequence_that_nobody_asks_for_changes_nothing(tmp_path):
@@ -112,3 +112,32 @@ def test_a_description_beside_named_files(tmp_path, listed, sequences):
     (tmp_path / "dataset.json").write_text(json.dumps({"modality": listed}))
     found = find_cases(str(tmp_path), modalities=None)
     assert (found.sequences, found.problems, len(found.cases)) == (sequences, [], 1)
+
+
+@pytest.mark.parametrize("label", ["p7_seg.nii.gz", "p7_adc_seg.nii.gz"])
+def test_masks_of_a_manifest_with_one_further_sequence(tmp_path, label):
+    manifest = tmp_path / "cases.csv"
+    manifest.write_text(f"adc,label\np7_adc.nii.gz,{label}\n")
+    (files,) = find_cases(str(manifest), modalities=["adc"]).cases
+    assert masks_of(manifest) == {files.name: files.label} == {"p7": str(tmp_path / label)}
+
+
+@pytest.mark.parametrize(
+    "typed, meant", [("t22", "t2"), ("flari", "flair"), ("flar", "flair"), ("t1ve", "t1ce"), ("1t", "t1")]
+)
+def test_a_misspelt_channel_is_refused_unless_it_is_declared(tmp_path, typed, meant):
+    touch(tmp_path, "imagesTr/p7.nii.gz")
+    channels = [typed if name == meant else name for name in GLIOMA_SEQUENCES]
+    with pytest.raises(InputError, match=f"names {typed}, .*Did you mean {meant}\\?"):
+        find_cases(str(tmp_path), channels=channels, modalities=None)
+    for found in (
+        find_cases(str(tmp_path), channels=channels, modalities=None, labels=LESION.with_sequences(channels)),
+        find_cases(str(tmp_path), channels=channels, modalities=channels),  # as a model asks for its own
+        find_cases(str(tmp_path), channels=[*channels, meant], modalities=None),
+    ):
+        assert typed in found.cases[0].scans
+
+
+def test_channels_that_are_no_slips(tmp_path):
+    touch(tmp_path, "imagesTr/p7.nii.gz")
+    assert find_cases(str(tmp_path), channels="t1,-,t2s,ct", modalities=None).sequences == ("t1", "ct", "t2s")

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from omtseg import storage
-from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_named
+from omtseg.config.sequences import GAP, GLIOMA_SEQUENCES, sequence_named
 from omtseg.config.task import Task
-from omtseg.data.find import dataset_json, layout, names, own_files, releases
+from omtseg.data.find import dataset_json, layout, names, own_files, releases, visits
 from omtseg.data.find.dataset_json import DatasetJson
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.layout import Group
@@ -58,6 +58,8 @@ def find_cases(
         modalities=tuple(dict.fromkeys(map(sequence_named, modalities or ()))),
         trust=trust,
     )
+    declared = (*request.modalities, *(request.task.sequences if request.task else ()))
+    names.refuse_misspelt(request.channels or (), declared)
     data = storage.absolute(str(data))
     if is_manifest(data):
         return manifest_cases(data, request)
@@ -106,8 +108,11 @@ def find_masks(folder: str, labels: str | Task | None = None) -> dict[str, MaskF
     scheme = task_named(labels) if labels else None
     folder = storage.absolute(str(folder))
     if is_manifest(folder):
-        return {name: MaskFile(*label) for name, label in manifest_labels(folder, Request(scheme)).items()}
+        request = Request(scheme, modalities=names.COMMON_SEQUENCES)
+        return {name: MaskFile(*label) for name, label in manifest_labels(folder, request).items()}
     listing = _Folder(folder, Request(scheme))
+    if sequences := listing.sequences_in_label_names():
+        listing = _Folder(folder, Request(scheme, modalities=sequences))
     masks = listing.masks(scheme)
     if not listing.has_scans():
         predicted = listing.named_exactly(listing.predicted_here() if masks else listing.predicted, scheme)
@@ -157,7 +162,7 @@ class _Folder:
             self.root, paths = storage.parent(data), [data]
         visible = {path: parts for path in paths if (parts := layout.visible_parts(self.root, path))}
         self.predicted = own_files.find_predicted(self.root, visible)
-        self.listing = releases.plain_layout(visible)  # each path's folders and name
+        self.listing = visits.mark_visit_folders(releases.plain_layout(visible))  # each path's folders and name
         self._descriptions = {
             storage.parent(path): path for path in paths if storage.name(path).lower() == dataset_json.FILE_NAME
         }
@@ -194,6 +199,14 @@ class _Folder:
         if self.predicted and any(group.named or group.numbered or group.sorted_as_image for group in self.groups):
             return True
         return any(len(group.named) > 1 or (group.has_scans and group.labels) for group in self.groups)
+
+    def sequences_in_label_names(self) -> tuple[str, ...]:
+        """The undeclared sequences that the labels are named after, if each is like p7_adc_seg beside p7_adc."""
+        labelled = [group for group in self.groups if group.labels]
+        words = {re.split(GAP, group.case.lower())[-1] for group in labelled}
+        beside_scans = all(UNNAMED in group.files for group in labelled)
+        is_undeclared = not self.request.sequences and not self._descriptions
+        return tuple(sorted(words)) if is_undeclared and beside_scans and words <= set(names.COMMON_SEQUENCES) else ()
 
     def files_named(self, cases: set[str]) -> set[str]:
         """The least deep image called after each of `cases`, outside folders such as imagesTr/ that give it a role."""

@@ -6,12 +6,12 @@ count, so that one rule covers a folder per case, a folder per modality, one fla
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.data.find import names, releases
+from omtseg.data.find import names, releases, visits
 from omtseg.data.find.names import LABEL, MASK, OTHER, UNNAMED
 from omtseg.data.find.patients import identified
 
@@ -67,13 +67,14 @@ def visible_parts(root: str, path: str) -> list[str] | None:
 
 def sorts_files(folder: str, further: tuple[str, ...] = ()) -> bool:
     """Whether a folder of this name holds one kind of file, and so says nothing about the case."""
-    return bool(_IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder) or names.role_of(folder, further))
+    return bool(_IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder) or visits.folder_role(folder, further))
 
 
 def best_files(paths: list[str], *, prefer_nifti: bool) -> list[str]:
     """Those of `paths` that no other is a better version of. A scan's copy in another format is no better."""
     if len(paths) < 2:
         return paths
+    paths = releases.plain_acquisitions(paths)
     ranks = [(rank_of(path), prefer_nifti and not names.is_nifti(path)) for path in paths]
     best = min(ranks)
     return [path for path, rank in zip(paths, ranks, strict=True) if rank == best]
@@ -88,8 +89,9 @@ def group_files(
 ) -> list[Group]:
     """`listing` gives each path's folders and name below `root`. `further` are the sequences beside the usual four."""
     groups: dict[tuple[tuple[str, ...], str], Group] = {}
+    visit_ids = visits.visit_ids(listing, further)
     for path, parts in listing.items():
-        if single := place(root, parts, path, further):
+        if single := place(root, parts, path, further, visit_ids):
             key = (single.folders, names.folded(single.case))
             if key in groups:
                 groups[key].sorted_as_image |= single.sorted_as_image
@@ -104,11 +106,13 @@ def group_files(
         _join_series(root, [group for group in neighbours if group.files])
         _adopt_label([group for group in neighbours if group.files])
     _adopt_derivatives(list(groups.values()))
-    _adopt_by_id([group for group in groups.values() if group.files])
+    _adopt_by_id([group for group in groups.values() if group.files], visit_ids)
     return [group for group in groups.values() if group.files]
 
 
-def place(root: str, parts: list[str], path: str, further: tuple[str, ...] = ()) -> Group | None:
+def place(
+    root: str, parts: list[str], path: str, further: tuple[str, ...] = (), visit_ids: Collection[str] = ()
+) -> Group | None:
     """The group of one file, or None if it is neither a scan nor a label."""
     stem = names.image_stem(parts[-1])
     if stem is None:
@@ -116,7 +120,7 @@ def place(root: str, parts: list[str], path: str, further: tuple[str, ...] = ())
     above = parts[:-1]
     if above and (outer := names.image_stem(above[-1])) is not None:  # unzipping can make a folder of each file
         stem, above = outer, above[:-1]
-    parsed = names.parse_stem(stem, further)
+    parsed = visits.parse_stem(stem, further, visit_ids)
     case, role = parsed.case, parsed.role
     if names.is_slicer_label(parts[-1]):
         case, role = stem if role == OTHER else case, LABEL
@@ -125,11 +129,11 @@ def place(root: str, parts: list[str], path: str, further: tuple[str, ...] = ())
         if match := _IMAGES.fullmatch(folder) or _LABELS.fullmatch(folder):
             sorted_as_image = match.re is _IMAGES
             folder_role = None if sorted_as_image else LABEL
-        elif kind := names.role_of(folder, further):
+        elif kind := visits.folder_role(folder, further):
             folder_role = kind
         elif not (parsed.bids and re.match(r"(sub|ses)-", folder, re.IGNORECASE)):
-            folders.append(folder)
-    is_plain_mask = role == MASK and "gtv" not in stem.lower()
+            folders.append(str(folder))
+    is_plain_mask = role == MASK and "gtv" not in stem.lower() and names.folded(case) not in visit_ids
     if is_plain_mask and any(names.role_of(word) in GLIOMA_SEQUENCES for word in re.split(r"[-_. ]", case)[-2:]):
         role = OTHER  # a brain mask named after its scan
     if role == OTHER and names.is_prob_id(stem) and (folder_role or sorted_as_image):
@@ -216,20 +220,25 @@ def _adopt_derivatives(groups: list[Group]) -> None:
                 owner.absorb(group)
 
 
-def _adopt_by_id(groups: list[Group]) -> None:
+def _adopt_by_id(groups: list[Group], visit_ids: Collection[str]) -> None:
     """A label belongs to the one unlabelled case of its id that lies in or below its folder.
 
     That joins labels/p7.nii.gz to p7/flair.nii.gz, and p7_final_seg to p7_brain_t1. A label in a folder of another
     name may be some program's prediction, and is not taken.
     """
+
+    def id_of(group: Group) -> str:
+        case = names.folded(group.case)
+        return case if case in visit_ids else names.bare_id(case)
+
     by_id = defaultdict(list)
     for group in groups:
         if group.named or group.numbered:
-            by_id[names.bare_id(group.case)].append(group)
+            by_id[id_of(group)].append(group)
     adopted = []
     for stray in (group for group in groups if not group.has_scans):
         depth = len(stray.folders)
-        owners = [group for group in by_id[names.bare_id(stray.case)] if group.folders[:depth] == stray.folders]
+        owners = [group for group in by_id[id_of(stray)] if group.folders[:depth] == stray.folders]
         if len(owners) == 1 and all(rank_of(path) == releases.Rank.AUTOMATIC for path in owners[0].labels):
             adopted.append((owners[0], stray))
     for owner, stray in adopted:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,6 +16,9 @@ MASK = "mask"  # a label, unless the case has a file that says so more clearly
 OTHER = "other"  # an image that is certainly neither a sequence of ours nor a label
 UNNAMED = "unnamed"  # a file whose name gives no sequence: a 4D scan, or a prediction
 SKIPPED = "-"  # a channel that is not read
+
+# Other sequences that are common enough to be recognised where nothing declares them.
+COMMON_SEQUENCES = ("adc", "asl", "cbf", "cbv", "ct", "dwi", "fa", "pd", "pet", "rcbv", "swi", "t2s", "t2star")
 
 _SEPARATORS = "-_. "
 _WORDS = {
@@ -176,6 +179,27 @@ def parse_channels(channels: str | Sequence[str]) -> tuple[str, ...]:
             "as in --channels flair,t1,t1ce,t2, with - for a channel to skip."
         )
     return order
+
+
+def refuse_misspelt(channels: Sequence[str], declared: Collection[str]) -> None:
+    """Refuse a channel that is one slip from one of the usual four, if that is missing and nothing declares it."""
+    missing = [name for name in GLIOMA_SEQUENCES if name not in channels]
+    for channel in channels:
+        if channel in (*GLIOMA_SEQUENCES, *COMMON_SEQUENCES, "t2*", *declared):
+            continue
+        if meant := [name for name in missing if _is_one_slip(channel, name)]:
+            raise InputError(
+                f"--channels names {channel}, which is no known sequence. Did you mean {' or '.join(meant)}? "
+                f"If {channel} is right, list it under `sequences` in a file for --labels."
+            )
+
+
+def _is_one_slip(typed: str, meant: str) -> bool:
+    """Whether one character was added, left out or replaced, or two neighbours were swapped."""
+    while typed and typed[:1] == meant[:1]:
+        typed, meant = typed[1:], meant[1:]
+    swapped = typed[:2][::-1] + typed[2:]
+    return meant in (typed[1:], swapped) or meant[1:] in (typed, typed[1:])
 
 
 def is_visit(folder: str) -> bool:

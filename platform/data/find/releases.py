@@ -67,6 +67,17 @@ def rank_of(path_stem: str) -> Rank:
     return next((rank for pattern, rank in _RANKS if pattern.search(text)), Rank.ORDINARY)
 
 
+def plain_acquisitions(paths: list[str]) -> list[str]:
+    """`paths` without each BIDS file such as sub-01_acq-cest_T1w whose plain sub-01_T1w is among them."""
+    stems = [path.rpartition("/")[2].partition(".")[0].lower() for path in paths]
+    plain = {stem for stem in stems if "_acq-" not in stem}
+    return [
+        path
+        for path, stem in zip(paths, stems, strict=True)
+        if stem in plain or re.sub(r"_acq-[^\W_]+", "", stem) not in plain
+    ]
+
+
 def patient_of(case: str) -> tuple[str, str] | None:
     """The patient and the kind of id, if `case` holds a release's id."""
     for pattern, release in _IDS:

@@ -215,3 +215,7 @@ def test_a_split_that_fails_on_a_guess_says_so():
 
 def test_a_few_stems_with_dozens_of_unnamed_visits_are_sites():
     assert_patients(*([f"PT0{site}_A{site}{number:02d}/"] for site in (1, 2, 3) for number in range(30)))
+
+
+def test_a_patients_number_may_look_like_a_year():
+    assert_patients(*([f"GBM{number}_{visit}/" for visit in ("M0", "M3")] for number in range(1895, 1905)))

@@ -73,7 +73,7 @@ def may_number_patients(stem: str) -> bool:
         return False
     if not is_general(plain) or numbered_patient(plain):
         return True
-    return bool(re.search(rf"(?:{_SUBJECT_WORDS}){GAP}?\d{{1,2}}\Z", plain, re.IGNORECASE))
+    return bool(re.search(rf"(?:{_SUBJECT_WORDS}){GAP}?\d+\Z", plain, re.IGNORECASE))
 
 
 def is_visit(part: str) -> bool:

@@ -209,6 +209,12 @@ def test_no_label_is_ignored_without_a_word(tmp_path, doubtful):
     assert path in found.notes[0]
 
 
+def test_the_tissue_maps_of_fsl_are_neither_scans_nor_labels(tmp_path):
+    touch(tmp_path, "p1/{flair,t1,t1ce,t2,t1_pveseg,t1_pve_0,t1_mixeltype}.nii")
+    found = find_cases(str(tmp_path))
+    assert ([files.label for files in found.cases], found.problems, found.notes) == ([None], [], [])
+
+
 def test_words_in_ids_and_folders_of_scans_make_no_label(tmp_path):
     touch(tmp_path, "tumour_study/lesion7/lesion7_{flair,t1,t1ce,t2,adc}.nii", "images/b/b_{flair,t1,t1ce,t2,swi}.nii")
     found = find_cases(str(tmp_path))

@@ -21,9 +21,10 @@ SKIPPED = "-"  # a channel that is not read
 COMMON_SEQUENCES = ("adc", "asl", "cbf", "cbv", "ct", "dwi", "fa", "pd", "pet", "rcbv", "swi", "t2s", "t2star")
 
 _SEPARATORS = "-_. "
+_FSL_FAST = r"pveseg|pve_\d|mixeltype"  # maps of healthy tissue, named after their scan
 _WORDS = {
     **SPELLINGS,
-    OTHER: rf"(?:brain|bet|head|parenchyma){GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?",
+    OTHER: rf"(?:brain|bet|head|parenchyma){GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?|{_FSL_FAST}",
     LABEL: (
         rf"(?:tumou?r{GAP}?)?(?:d?seg|segm|segs|segmentations?|labels?)|gt|(?:ground{GAP}?)?truth"
         r"|automated(?:_approx)?_segm|glistrboost|braintumormask"  # UPenn-GBM, TCGA and CaPTk
@@ -40,7 +41,7 @@ _LABEL_HINT = re.compile(
 )
 _NOT_TUMOUR = re.compile(
     r"(?:brain|bet|head|skull|parenchyma|tissue|ventricles?)[-_. ]?(?:mask|seg)"
-    r"|(?<![a-z])(?:prob|pred)|(?<![a-z])(?:[gw]m|csf)(?![a-z])",
+    rf"|{_FSL_FAST}|(?<![a-z])(?:prob|pred)|(?<![a-z])(?:[gw]m|csf)(?![a-z])",
     re.IGNORECASE,
 )
 # Words that say how a file was made, and not whose it is.

@@ -51,16 +51,22 @@ def install():
     from omtseg import storage
 
     folder = Path(os.environ[FOLDER])
-    replace, write_bytes, read_bytes = os.replace, storage.write_bytes, storage.read_bytes
+    read_bytes = storage.read_bytes
 
-    def held_replace(source, target, **options):
-        _hold(folder, str(target))
-        replace(source, target, **options)
+    def held_locally(put_in_place):
+        def held(source, target, **options):
+            _hold(folder, str(target))
+            return put_in_place(source, target, **options)
 
-    def held_write(path, data):
-        if storage.is_remote(path):
-            _hold(folder, path)
-        write_bytes(path, data)
+        return held
+
+    def held_remotely(write):
+        def held(path, data):
+            if storage.is_remote(path):
+                _hold(folder, path)
+            return write(path, data)
+
+        return held
 
     def scaled_read(path, limit=None):
         # Training looks for its checkpoint first. Tiny runs must checkpoint and use Ray Data as long ones do.
@@ -69,7 +75,9 @@ def install():
             sys.modules["omtseg.cluster.loading"].BLOCK_BYTES = int(os.environ.get("OMTSEG_TEST_BLOCK_BYTES", 1 << 26))
         return read_bytes(path, limit)
 
-    os.replace, storage.write_bytes, storage.read_bytes = held_replace, held_write, scaled_read
+    os.replace, os.link = held_locally(os.replace), held_locally(os.link)
+    storage.write_bytes, storage.create_bytes = held_remotely(storage.write_bytes), held_remotely(storage.create_bytes)
+    storage.read_bytes = scaled_read
 
 
 def _current(folder):

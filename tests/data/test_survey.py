@@ -22,7 +22,7 @@ def test_a_summary_has_the_volumes(tmp_path):
     voxel_ml = 5 * 5.5 * 5.25 / 1000
     assert (summary.shape, summary.scheme, summary.problems) == ((30, 34, 28), "brats2021", [])
     assert summary.brain_ml == pytest.approx(np.count_nonzero(phantom().image[0]) * voxel_ml)
-    assert summary.region_ml["ET"] == pytest.approx((phantom().depth == 3).sum() * voxel_ml)
+    assert summary.region_ml["ET"] == pytest.approx((phantom().labels == 3).sum() * voxel_ml)
     assert CaseSummary.model_validate_json(summary.model_dump_json()) == summary
     assert survey_case(only_files(tmp_path), ("t2", "flair")).fingerprint == summary.fingerprint
 
@@ -60,7 +60,7 @@ def test_a_summary_holds_the_reasons_of_the_scans_and_then_of_the_label(tmp_path
 def test_a_phantom_is_one_brain_with_a_gliomas_contrast():
     made = make_phantom(5)
     flair, t1, t1ce, _ = (
-        [channel[(made.depth == level) & (channel > 0)].mean() for level in range(4)] for channel in made.image
+        [channel[(made.labels == level) & (channel > 0)].mean() for level in range(4)] for channel in made.image
     )
     assert flair[1] > 1.4 * flair[0] and t1ce[3] > 1.4 * t1ce[0] > t1ce[2] and t1[3] < t1[0]
     assert ndimage.label(made.image[0] > 0)[1] == 1

@@ -6,7 +6,7 @@ points are paired at random. Each sequence is moved rigidly, and mirrored, to se
 with the others. The brain's outline is not used, since one mask is often applied to every sequence.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ _MOST_MOVES = 8
 _LEAST_OFFSET_MM = 3.0
 _LEAST_TURN_DEGREES = 2.5
 _LEAST_GAIN = 1.45
+_LEAST_GAIN_OF_OTHERS = 2.0  # the edges of an unknown contrast may lie a little beside those of the anatomy
 _CLEAR_GAIN = 3.0
 _CHANCE_AGREEMENT = 0.045  # what two patients in one atlas space can reach
 _FAIR_AGREEMENT = 0.07  # and what they can reach after a search
@@ -43,42 +44,53 @@ class Fit:
 
 
 def check_alignment(lattice: Lattice) -> Iterator[Finding]:
-    if len(lattice.names) < 2 or len(lattice.samples) < LEAST_SAMPLES:
-        return
-    fits = fit_poses(lattice)
-    moved = [fit for fit in fits if _is_misplaced(fit)]
-    if moved:
-        fit = max(moved, key=lambda fit: fit.after - fit.before)
-        if fit.mirrored_axis is not None:
-            cause = f"it is mirrored {AXES[fit.mirrored_axis]}"
-        elif fit.turn_degrees > _LEAST_TURN_DEGREES:
-            cause = f"it is rotated by about {fit.turn_degrees:.0f}° and lies {fit.offset_mm:.0f} mm off"
-        else:
-            cause = f"it lies about {fit.offset_mm:.0f} mm off"
-        clear = fit.mirrored_axis is not None and fit.after > max(_CLEAR_GAIN * fit.before, _SURE_AGREEMENT)
+    """The structural sequences are compared among themselves, and any other is then compared with all the rest."""
+    structural = lattice.structural
+    fits = fit_poses(structural, structural.names)
+    if misplaced := [fit for fit in fits if _is_misplaced(fit, _LEAST_GAIN)]:
+        yield _misplacement(structural, misplaced)
+    elif fits and (worst := min(fits, key=lambda fit: fit.before)).before <= _CHANCE_AGREEMENT:
+        yield _finding(structural, worst.name, "they share few edges", clear=False)
     else:
-        fit, cause, clear = min(fits, key=lambda fit: fit.before), "they share few edges", False
-        if fit.before > _CHANCE_AGREEMENT:
-            return
-    others = [name for name in lattice.names if name != fit.name]
-    partner = others[0] if len(others) == 1 else "the other sequences"
-    about = lattice.names if len(others) == 1 else (fit.name,)
-    yield Finding(f"{fit.name} does not align with {partner}: {cause}", _REMEDY, about, clear)
+        fits = fit_poses(lattice, [name for name in lattice.names if name not in structural.names])
+        if misplaced := [fit for fit in fits if _is_misplaced(fit, _LEAST_GAIN_OF_OTHERS)]:
+            yield _misplacement(lattice, misplaced)
 
 
-def _is_misplaced(fit: Fit) -> bool:
+def _is_misplaced(fit: Fit, least_gain: float) -> bool:
     far = fit.offset_mm > _LEAST_OFFSET_MM or fit.turn_degrees > _LEAST_TURN_DEGREES
-    return far and fit.after > max(_LEAST_GAIN * fit.before, _FAIR_AGREEMENT)
+    return far and fit.after > max(least_gain * fit.before, _FAIR_AGREEMENT)
 
 
-def fit_poses(lattice: Lattice) -> list[Fit]:
-    """One fit for each sequence, with the others held still."""
+def _misplacement(lattice: Lattice, fits: Sequence[Fit]) -> Finding:
+    fit = max(fits, key=lambda fit: fit.after - fit.before)
+    if fit.mirrored_axis is not None:
+        cause = f"it is mirrored {AXES[fit.mirrored_axis]}"
+    elif fit.turn_degrees > _LEAST_TURN_DEGREES:
+        cause = f"it is rotated by about {fit.turn_degrees:.0f}° and lies {fit.offset_mm:.0f} mm off"
+    else:
+        cause = f"it lies about {fit.offset_mm:.0f} mm off"
+    clear = fit.mirrored_axis is not None and fit.after > max(_CLEAR_GAIN * fit.before, _SURE_AGREEMENT)
+    return _finding(lattice, fit.name, cause, clear=clear)
+
+
+def _finding(lattice: Lattice, name: str, cause: str, *, clear: bool) -> Finding:
+    others = [other for other in lattice.names if other != name]
+    partner = others[0] if len(others) == 1 else "the other sequences"
+    about = lattice.names if len(others) == 1 else (name,)
+    return Finding(f"{name} does not align with {partner}: {cause}", _REMEDY, about, clear)
+
+
+def fit_poses(lattice: Lattice, names: Sequence[str]) -> list[Fit]:
+    """One fit for each named sequence, with the others held still. There is none where too little can be compared."""
+    if not names or len(lattice.names) < 2 or len(lattice.samples) < LEAST_SAMPLES:
+        return []
     every = max(len(lattice.samples) // _POINTS, 1)
     edges = np.array([_unit_gradients(lattice, channel, lattice.samples[::every]) for channel in lattice.image])
     positions_mm = lattice.positions_mm[:, ::every]
     return [
         _Search(lattice, channel, positions_mm, np.delete(edges, channel, axis=0)).fit()
-        for channel in range(len(edges))
+        for channel in map(lattice.names.index, names)
     ]
 
 

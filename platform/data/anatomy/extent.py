@@ -5,12 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.anatomy.findings import Finding
-from omtseg.data.anatomy.lattice import Lattice, eroded
+from omtseg.data.anatomy.lattice import Lattice, dilated, enclosed, eroded
 
-_LARGEST_BRAIN_ML = 2300
+LARGEST_BRAIN_ML = 2300
 _NEWBORN_BRAIN_ML = 300
 _INFANT_BRAIN_ML = 600
+_ADULT_BRAIN_ML = (1050, 2000)
+_ADULT_EXTENT_MM = (105, 200)
 _POSSIBLE_BRAIN_ML = (5, 5000)
 _LONGEST_BRAIN_MM = 230
 _POSSIBLE_LENGTH_MM = 400
@@ -21,19 +24,25 @@ _LARGEST_CUT = 0.45
 _ENDS = (("left", "right"), ("back", "front"), ("bottom", "top"))
 
 
-def check_size(lattice: Lattice, spacing_mm: tuple[float, ...]) -> Iterator[Finding]:
+def check_size(lattice: Lattice, spacing_mm: tuple[float, ...], *, size_stated: bool) -> Iterator[Finding]:
+    """Without `size_stated` the voxel size is only a default, which nothing but an ordinary adult brain bears out."""
     brain_ml = np.count_nonzero(lattice.brain) * float(lattice.cell_mm.prod()) / 1000
     extent_mm = np.array([len(areas) for areas in _sections(lattice)]) * lattice.cell_mm
     # A header that lost its voxel size says 1 mm. At 1.5 mm, that makes an adult's brain the size of a newborn's.
     smallest_ml = _INFANT_BRAIN_ML if spacing_mm == (1, 1, 1) else _NEWBORN_BRAIN_ML
     in_shape = extent_mm.max() <= min(_LONGEST_BRAIN_MM, _MOST_ELONGATION * extent_mm.min())
-    if in_shape and smallest_ml <= brain_ml <= _LARGEST_BRAIN_ML:
+    is_adult = _ADULT_BRAIN_ML[0] <= brain_ml <= _ADULT_BRAIN_ML[1] and all(
+        _ADULT_EXTENT_MM[0] <= mm <= _ADULT_EXTENT_MM[1] for mm in extent_mm
+    )
+    if in_shape and smallest_ml <= brain_ml <= LARGEST_BRAIN_ML and (size_stated or is_adult):
         return
     possible = _POSSIBLE_BRAIN_ML[0] <= brain_ml <= _POSSIBLE_BRAIN_ML[1] and extent_mm.max() <= _POSSIBLE_LENGTH_MM
     size = f"{brain_ml:,.{0 if brain_ml >= 10 else 1}f} mL and {'×'.join(f'{mm:.0f}' for mm in extent_mm)} mm"
     cause = f"the voxel size of {'×'.join(f'{mm:.3g}' for mm in spacing_mm)} mm seems wrong"
-    if possible and brain_ml > _LARGEST_BRAIN_ML:
+    if possible and brain_ml > LARGEST_BRAIN_ML:
         cause += ", or the skull is still on"
+    if not size_stated:
+        cause += " (the headers hold only the identity affine)"
     yield Finding(
         f"the brain measures {size}, so {cause}",
         "Correct the voxel size in the headers, or convert the scans again from their source.",
@@ -73,11 +82,13 @@ def check_coverage(lattice: Lattice) -> Iterator[Finding]:
 def coverage(lattice: Lattice) -> list[float]:
     """The share of the brain that each sequence covers. Thin gaps, as at the surface, are ignored."""
     shares = []
-    for covered in lattice.covered:
+    for name, covered in zip(lattice.names, lattice.covered, strict=True):
         gaps = lattice.brain & ~covered
+        if name not in GLIOMA_SEQUENCES:  # a computed map may be zero in the ventricles or a cavity
+            gaps &= ~enclosed(covered)
         thick = eroded(gaps)
         if thick.any():
-            thick = gaps & ~eroded(eroded(~np.pad(thick, 2)))[2:-2, 2:-2, 2:-2]
+            thick = gaps & dilated(dilated(thick))
         shares.append(1 - float(np.count_nonzero(thick) / np.count_nonzero(lattice.brain)))
     return shares
 

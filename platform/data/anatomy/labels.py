@@ -91,9 +91,14 @@ def _check_place(labels: Labels, brain: Mask, tumour_voxels: int) -> Iterator[Fi
 def _check_fit(
     labels: Labels, image: Mapping[str, Values], brain: Mask, spacing_mm: Sequence[float], task: Task | None
 ) -> Iterator[Finding]:
+    if not image.keys() & {"flair", "t2"}:
+        # Elsewhere a lesion may well be invisible, unless the label itself says that it enhances.
+        enhancing = task.index_of_tissue(ENHANCING) if task and "t1ce" in image else None
+        if not (enhancing and outline_fits(labels, [(enhancing,)], image, brain, spacing_mm)):
+            return
     regions = [task.indices(name) for name in task.region_names] if task else [(1,)]
     fits = outline_fits(labels, regions, image, brain, spacing_mm)
-    if not fits or image.keys() == {"t1"}:  # many tumours hardly show on T1
+    if not fits:
         return
     # FLAIR shows the whole of a tumour with oedema. Other sequences may show only one of its regions, and that faintly.
     on_flair = "flair" in image and (task is None or task.index_of_tissue(OEDEMA) is not None)
@@ -158,6 +163,8 @@ def _check_nesting(labels: Labels, spacing_mm: Sequence[float], task: Task) -> I
         return
     count = len(task.classes) + 1
     padded = np.pad(labels, 1)
+    if cavity := task.index_of_tissue(CAVITY):
+        padded[padded == cavity] = 0  # it is no tumour, so what borders on it is exposed
     faces = np.zeros(count**2)
     for axis in range(3):
         along = np.moveaxis(padded, axis, 0)
@@ -165,7 +172,7 @@ def _check_nesting(labels: Labels, spacing_mm: Sequence[float], task: Task) -> I
         pairs = count * along[1:][differs].astype(int) + along[:-1][differs]
         faces += np.bincount(pairs, minlength=count**2) / spacing_mm[axis]
     shared = faces.reshape(count, count) + faces.reshape(count, count).T
-    exposed = {index: shared[index, 0] / shared[index].sum() for index in present}
+    exposed = {index: shared[index, 0] / shared[index].sum() for index in (oedema, *cores)}
     outermost = max(cores, key=lambda index: exposed[index])
     if exposed[oedema] < 0.3 and exposed[outermost] > 0.5:
         yield _contradiction(task, f"its oedema lies inside its {task.classes[outermost - 1].tissue}")

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 
 Mask = NDArray[np.bool_]
 Values = NDArray[np.float32]
@@ -16,6 +18,9 @@ LEAST_SAMPLES = 1000
 _BRAIN_CELLS = 180_000  # an adult brain at 2 mm
 _SAMPLES = 16_000
 _BORDER_CELLS = 3
+# How near to the background a blank cell is, as a share of bright tissue's height above it.
+_BLANK = 0.1
+_BLANK_IF_NORMALISED = 0.02  # tissue may lie at the same level, and only its texture differs
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +47,17 @@ class Lattice:
         for channel, values, out in zip(image, picked, cells, strict=True):
             # What a sequence does not cover holds its background: zero, or the lowest value after normalisation.
             covered = inside & (values != 0) & (values != values.min(where=inside, initial=np.inf))
-            np.copyto(out[within], _average_cells(channel, steps), where=covered)
+            means = _average_cells(channel, steps)
+            np.copyto(out[within], means, where=covered & ~_blank_cells(means, inside))
         return cls(tuple(names), cells, np.pad(inside, _BORDER_CELLS), np.multiply(spacing_mm, steps, dtype=float))
+
+    @cached_property
+    def structural(self) -> "Lattice":
+        """Only FLAIR, T1, T1CE and T2, if there are any. A map such as ADC need show no anatomy, and may have holes."""
+        channels = [channel for channel, name in enumerate(self.names) if name in GLIOMA_SEQUENCES]
+        if len(channels) in (0, len(self.names)):
+            return self
+        return replace(self, names=tuple(self.names[channel] for channel in channels), image=self.image[channels])
 
     @cached_property
     def covered(self) -> Mask:
@@ -76,12 +90,12 @@ class Lattice:
     @cached_property
     def values(self) -> Values:
         """(C, N): the samples, with a median of 0 and a distance of 1 from the 10th percentile to the 90th."""
-        return self._scaled(self.samples)
+        return self.scaled(self.samples)
 
     @cached_property
     def detail(self) -> Values:
         """(C, N): `values` less the mean of the six cells two steps away, which no bias field changes much."""
-        around = [self._scaled(self.samples + step) for step in (*(2 * self.strides), *(-2 * self.strides))]
+        around = [self.scaled(self.samples + step) for step in (*(2 * self.strides), *(-2 * self.strides))]
         return np.asarray(self.values - np.mean(around, axis=0))
 
     @cached_property
@@ -90,9 +104,11 @@ class Lattice:
         low, centre, high = np.array([percentiles(values, 10, 50, 90) for values in sampled], np.float32).T[..., None]
         return centre, np.where(high > low, high - low, np.float32(np.inf))
 
-    def _scaled(self, indices: NDArray[np.intp]) -> Values:
+    def scaled(self, indices: NDArray[np.intp], channels: list[int] | slice = slice(None)) -> Values:
+        """(C, N): the cells at flat `indices`, on the scale of `values`."""
         centre, spread = self._centres_and_spreads
-        scaled = (self.image.reshape(len(self.names), -1).take(indices, axis=1) - centre) / spread
+        cells = self.image.reshape(len(self.names), -1)[channels].take(indices, axis=1, mode="clip")
+        scaled = (cells - centre[channels]) / spread[channels]
         return np.asarray(scaled.clip(-10, 10))
 
 
@@ -120,19 +136,48 @@ def _average_cells(volume: Values, steps: Sequence[int]) -> Values:
     return volume
 
 
-def dark_cells(image: Sequence[NDArray[Any]] | NDArray[Any], inside: Mask) -> Mask:
-    """(C, I, J, K): where each sequence is as dark as air, bone or the background."""
+def _blank_cells(values: Values, inside: Mask) -> Mask:
+    """Where a sequence holds only noise or ringing, in thick regions that open to the brain's surface.
+
+    Ventricles can be as dark, but tissue encloses them. Sulci are open, but thin.
+    """
+    samples = _sampled(values, inside)
+    if len(samples) < LEAST_SAMPLES:
+        return np.zeros_like(inside)
+    low, bright = percentiles(samples, 3)[0], _bright(samples)
+    if low > -_BLANK * bright:
+        faint = np.abs(values) < _BLANK * bright
+    else:
+        faint = np.minimum(np.abs(values), np.abs(values - low)) < _BLANK_IF_NORMALISED * (bright - low)
+    faint &= inside
+    thick = eroded(faint)
+    if np.count_nonzero(thick) < 0.005 * np.count_nonzero(inside):
+        return np.zeros_like(inside)
+    return faint & dilated(dilated(thick & ~enclosed(eroded(inside & ~faint))))
+
+
+def _sampled(values: NDArray[Any], inside: Mask) -> NDArray[Any]:
+    samples: NDArray[Any] = values[inside]
+    return samples[:: len(samples) // _SAMPLES + 1]
+
+
+def _bright(samples: NDArray[Any]) -> float:
+    """The level of bright tissue. It is sought above the mean, as a halo can outnumber it."""
+    return percentiles(samples[samples >= min(samples.mean(dtype=float), samples.max())], 75)[0]
+
+
+def dark_cells(image: Sequence[NDArray[Any]] | NDArray[Any], inside: Mask, *, has_air: bool = False) -> Mask:
+    """(C, I, J, K): where each sequence is as dark as air, bone or the background.
+
+    Normalised scans have lost their zero. What is darkest in them stands for it if `has_air`, and may else be tissue.
+    """
     dark = np.ones((len(image), *inside.shape), bool)
     if inside.any():
         for channel, out in zip(image, dark, strict=True):
-            values = channel[inside]
-            values = values[:: len(values) // _SAMPLES + 1]
-            # Tissue is sought above the mean, as a halo can outnumber it.
-            (bright,) = percentiles(values[values >= min(values.mean(dtype=float), values.max())], 75)
-            (darkest,) = percentiles(values, 0.5)
-            # Normalised scans have lost their zero, and what is darkest in them may well be tissue.
-            limit = 0.25 * bright if darkest >= 0 else darkest + 0.12 * (bright - darkest)
-            out[...] = (channel < limit) | ~inside
+            samples = _sampled(channel, inside)
+            darkest, bright = percentiles(samples, 0.5)[0], _bright(samples)
+            zero, share = min(darkest, 0), 0.25 if has_air or darkest >= 0 else 0.12
+            out[...] = (channel < zero + share * (bright - zero)) | ~inside
     return dark
 
 
@@ -155,6 +200,10 @@ def eroded(mask: Mask) -> Mask:
         target[1:-1] &= source[:-2] & source[2:]
         target[0] = target[-1] = False
     return inner
+
+
+def dilated(mask: Mask) -> Mask:
+    return ~eroded(~np.pad(mask, 1))[1:-1, 1:-1, 1:-1]
 
 
 def enclosed(mask: Mask) -> Mask:

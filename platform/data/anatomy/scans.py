@@ -5,26 +5,37 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from omtseg.data.anatomy.alignment import check_alignment
+from omtseg.data.anatomy.bias import check_bias
 from omtseg.data.anatomy.contrast import check_contrast
+from omtseg.data.anatomy.copies import check_copies
 from omtseg.data.anatomy.extent import check_coverage, check_cut, check_size
 from omtseg.data.anatomy.findings import Finding, refuse_or_flag
-from omtseg.data.anatomy.intensity import check_bias, check_copies
 from omtseg.data.anatomy.lattice import Lattice, Mask, Values
 from omtseg.data.anatomy.skull import SKULL_REMEDY, has_skull
 
 
 def check_scans(
-    image: Values, brain: Mask, spacing_mm: Sequence[float], paths: Mapping[str, str], *, trust: bool = False
+    image: Values,
+    brain: Mask,
+    spacing_mm: Sequence[float],
+    paths: Mapping[str, str],
+    *,
+    trust: bool = False,
+    size_stated: bool = True,
 ) -> tuple[str, ...]:
     """The reasons to review a (C, I, J, K) image in RAS order. `paths` gives each channel's sequence and file.
 
     Clear evidence raises InputError instead, unless `trust` is set. No label is involved.
+    `size_stated` is False where `spacing_mm` is merely what a file without an affine gives.
     """
     with np.errstate(over="ignore", invalid="ignore"):  # intensities near the limit of float32
-        return refuse_or_flag(_findings(tuple(paths), image, brain, tuple(spacing_mm)), paths, trust=trust)
+        findings = _findings(tuple(paths), image, brain, tuple(spacing_mm), size_stated=size_stated)
+        return refuse_or_flag(findings, paths, trust=trust)
 
 
-def _findings(names: tuple[str, ...], image: Values, brain: Mask, spacing_mm: tuple[float, ...]) -> Iterator[Finding]:
+def _findings(
+    names: tuple[str, ...], image: Values, brain: Mask, spacing_mm: tuple[float, ...], *, size_stated: bool
+) -> Iterator[Finding]:
     if has_skull(image, brain, spacing_mm):
         yield Finding("a layer of bone lies under the surface, so the skull is still on", SKULL_REMEDY, names[:1], True)
         return
@@ -34,10 +45,10 @@ def _findings(names: tuple[str, ...], image: Values, brain: Mask, spacing_mm: tu
     # A sequence that has moved leaves part of the brain uncovered, and enlarges what any of them covers.
     if not misaligned:
         yield from check_coverage(lattice)
-    yield from list(check_cut(lattice)) or check_size(lattice, spacing_mm)
+    yield from list(check_cut(lattice)) or check_size(lattice, spacing_mm, size_stated=size_stated)
     copies = list(check_copies(lattice))
-    biased = list(check_bias(lattice))
+    biased = list(check_bias(lattice.structural))
     yield from copies
     if not (copies or misaligned):
-        yield from check_contrast(lattice, certain=not biased)
+        yield from check_contrast(lattice.structural, certain=not biased)
     yield from biased

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.data.anatomy.extent import LARGEST_BRAIN_ML
 from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Mask, dark_cells, enclosed, eroded, pick_cells
 
 SKULL_REMEDY = "The scans need registration to one grid and skull stripping first (see docs/data.md)."
@@ -21,7 +22,8 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
     """
     steps = [min(max(round(_CELL_MM / mm), 1), size) for mm, size in zip(spacing_mm, foreground.shape, strict=True)]
     picked = np.array([pick_cells(channel, steps) for channel in image])
-    dark = dark_cells(picked, pick_cells(foreground, steps))
+    inside = pick_cells(foreground, steps) & (picked != 0).any(axis=0)  # after z-scoring, zero would pass for tissue
+    dark = dark_cells(picked, inside)
     # Where sequences are misaligned, each is empty at some places that the others cover.
     all_dark = np.logical_and.reduce(dark)
     judged = all_dark | (picked != 0).all(axis=0)
@@ -29,7 +31,11 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
     cells = np.count_nonzero(head)
     if cells < LEAST_SAMPLES:
         return False
-    oversized = _HEAD_ML[0] < cells * np.prod(steps) * np.prod(spacing_mm) / 1000 < _HEAD_ML[1]
+    head_ml = cells * np.prod(steps) * np.prod(spacing_mm) / 1000
+    oversized = _HEAD_ML[0] < head_ml < _HEAD_ML[1]
+    if oversized and head_ml > LARGEST_BRAIN_ML:
+        dark = dark_cells(picked, inside, has_air=True)
+        judged |= np.logical_and.reduce(dark)
     head = eroded(head)  # the surface itself is dark in any scan, from partial volume
     for _ in range(3):
         outer, head = head, eroded(head)
@@ -37,6 +43,6 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
         if np.count_nonzero(layer) < 0.05 * cells:
             break
         shares = (dark[:, layer] & judged[layer]).mean(axis=1)
-        if (oversized and np.median(shares) > 0.07) or (len(dark) > 1 and shares.min() > 0.09):
+        if (oversized and np.median(shares) > 0.06) or (len(dark) > 1 and shares.min() > 0.09):
             return True
     return False

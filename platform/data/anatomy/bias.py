@@ -1,4 +1,4 @@
-"""Faults of the intensities, in sequences of any name: a near copy, and a bias field."""
+"""Whether a bias field makes parts of the brain far brighter than others."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,27 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omtseg.data.anatomy.findings import Finding
-from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Lattice, correlation, percentiles
+from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Lattice, percentiles
 
-_COPY_CORRELATION = 0.965
-_COPY_DETAIL_CORRELATION = 0.86
-_CLEAR_CORRELATION = 0.99
 _STRONG_BIAS = 0.66
-_STRONG_SHARED_BIAS = 0.55
+_STRONG_SHARED_BIAS = 0.6
 _BIAS_SAMPLES = 3000
-
-
-def check_copies(lattice: Lattice) -> Iterator[Finding]:
-    if len(lattice.samples) < LEAST_SAMPLES:
-        return
-    for one, other in itertools.combinations(range(len(lattice.names)), 2):
-        # A copy with noise or blur keeps the intensities, and one with its bias corrected keeps the detail.
-        overall, detail = (correlation(samples[one], samples[other]) for samples in (lattice.values, lattice.detail))
-        if overall > _COPY_CORRELATION or detail > _COPY_DETAIL_CORRELATION:
-            pair = lattice.names[one], lattice.names[other]
-            reason = f"{' and '.join(pair)} are nearly the same scan"
-            clear = overall > _CLEAR_CORRELATION and detail > _COPY_DETAIL_CORRELATION
-            yield Finding(reason, "Replace the copy with the missing sequence.", pair, clear)
 
 
 def check_bias(lattice: Lattice) -> Iterator[Finding]:

@@ -26,6 +26,7 @@ from omtseg.metrics.boxes import bounding_box
 from omtseg.storage.outputs import RECORDS, short_hash
 
 _HEADER_BYTES = 16384
+_TEXT_FIELDS = ("descrip", "aux_file", "db_name", "intent_name", "data_type")
 _DESCRIPTION = re.compile(rb"omtseg labels=([\w-]+) trained_on=([01])")
 
 
@@ -126,6 +127,19 @@ def keep_record(case: str, file: nifti.Nifti, note: dict[str, Any], origin: dict
     if record.voxels:
         storage.write_bytes(_record_path(folder, "voxels", record.voxels), content)
     storage.write_bytes(_record_path(folder, "case", case), content)
+
+
+def keep_corrected_record(folder: str, case: str, note: dict[str, Any], origin: dict[str, str | None]) -> None:
+    """Record a mask that was edited before it had a record, so that the voxels which were predicted are unknown."""
+    storage.write_bytes(
+        _record_path(folder, "case", case), json.dumps(asdict(MaskRecord(note, "unknown", origin))).encode()
+    )
+
+
+def has_copied_text(file: nifti.Nifti) -> bool:
+    """Whether the header has text that is not ours. The first release copied the scan's, which may name the patient."""
+    fields = (file.header[field].item() for field in _TEXT_FIELDS if field in file.header)
+    return any(text and not _DESCRIPTION.fullmatch(text) for text in fields)
 
 
 def _record_path(folder: str, kind: str, key: str) -> str:

@@ -19,7 +19,17 @@ from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box, bounding_box
 
-__all__ = ["Mask", "MaskFile", "find_masks", "label_values", "mask_of", "read_mask", "read_note", "stated_scheme"]
+__all__ = [
+    "Mask",
+    "MaskFile",
+    "find_masks",
+    "label_values",
+    "mask_of",
+    "own_prediction",
+    "read_mask",
+    "read_note",
+    "stated_scheme",
+]
 
 _SAME_VOLUMES_ML = 0.005  # a note's volumes are rounded to 0.001 mL
 
@@ -32,6 +42,11 @@ class Mask:
     note: dict[str, Any] | None  # of a mask that omtseg wrote, even if it has been edited
     edited: bool = False  # since omtseg wrote it
     states_scheme: bool = False  # the file itself settles `task`
+
+    @property
+    def is_prediction(self) -> bool:
+        """Whether it is still just as omtseg predicted it."""
+        return self.note is not None and not self.edited
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
@@ -48,12 +63,17 @@ def read_mask(
     *,
     trust: bool = False,
     declared: bool = False,
+    shared: bool = False,
     case: str | None = None,
     row: Mapping[str, Any] | None = None,
 ) -> Mask:
-    """Read a label map. `case` and `row` help `find_note`, and the other arguments are those of `mask_of`."""
+    """Read a label map. `case` and `row` help `find_note`, and most other arguments are those of `mask_of`.
+
+    A declaration that is `shared` with other files may have been meant for those, so it overrides no note.
+    """
     file = images.read(path, scheme)
-    return mask_of(file, find_note(file, case, row), scheme, trust=trust, declared=declared)
+    noted = find_note(file, case, row)
+    return mask_of(file, noted, scheme, trust=trust, declared=declared and not (shared and noted))
 
 
 def mask_of(
@@ -103,9 +123,20 @@ def label_values(file: nifti.Nifti, grid: Grid) -> tuple[Box, NDArray[Any]]:
     return box, np.ascontiguousarray(values[box])
 
 
-def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: Task | None) -> Task | None:
-    """The scheme that the file itself states, or else `given`. A note outlives edits, so it is checked first."""
-    return _choose_scheme(file, values, find_note(file), given, declared=False)[0]
+def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: Task | None, *, trust: bool) -> Task | None:
+    """The scheme that a label file itself states, or else `given`. Without `trust`, a prediction is refused."""
+    noted = find_note(file)
+    if noted and noted.intact and not trust:
+        raise own_prediction(file.path)
+    return _choose_scheme(file, values, noted, given, declared=False)[0]
+
+
+def own_prediction(path: str) -> InputError:
+    """The refusal of an uncorrected prediction as a label or a reference."""
+    return InputError(
+        f"{path} is a mask that omtseg predicted, and nobody has corrected it, so it is not the truth. "
+        "Move it out of the data set. If you mean to use a model's masks as labels, add --trust-names."
+    )
 
 
 def _choose_scheme(

@@ -122,7 +122,7 @@ def _is_binary(folder: MaskFolder, masks: Sequence[MaskFacts]) -> bool:
         raise InputError(
             f"The masks in {folder.path} hold only the value 1, which {task.name} reads as "
             f"{task.class_names[task.index_of_value[1] - 1]}. If it marks the whole tumour, "
-            f"give {folder.option} binary. If the scheme is right, add --trust."
+            f"give {folder.option} binary. If the scheme is right, add --trust-names."
         )
     return True
 

@@ -16,9 +16,10 @@ from omtseg.config.task import Task
 from omtseg.data.case import read_case
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import count_classes
-from omtseg.data.masks import Mask, MaskFile, read_mask
+from omtseg.data.masks import Mask, MaskFile, own_prediction, read_mask
 from omtseg.errors import InputError, OmtsegError
 from omtseg.evaluation.mask_pair import MaskPair
+from omtseg.infer.earlier_mask import is_made_from
 from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
 from omtseg.metrics.cases import FAILED, CaseScores
 from omtseg.metrics.rules import Rule
@@ -48,6 +49,7 @@ class CaseJob:
     rule: Rule
     out: str
     trust: bool
+    truth_may_be_predicted: bool = False  # as when the masks of one model are scored against another's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,7 @@ class MaskFacts:
     task: Task | None = None
     states_scheme: bool = False
     edited: bool = False
+    is_prediction: bool = False
     values: frozenset[int] = frozenset()  # that its task writes for the classes in it
 
     @classmethod
@@ -65,7 +68,13 @@ class MaskFacts:
         if mask.task:
             voxels = count_classes(mask.labels[bounding_box(mask.labels) or EMPTY_BOX], mask.task)
             values = frozenset(compress(mask.task.written_values[1:], voxels))
-        return cls(task=mask.task, states_scheme=mask.states_scheme, edited=mask.edited, values=values)
+        return cls(
+            task=mask.task,
+            states_scheme=mask.states_scheme,
+            edited=mask.edited,
+            is_prediction=mask.is_prediction,
+            values=values,
+        )
 
 
 @dataclass(frozen=True)
@@ -121,18 +130,23 @@ def _failed(job: CaseJob, message: str) -> ScoredPrediction:
     return ScoredPrediction(CaseScores(job.case, job.rule, FAILED, regions={}, message=message))
 
 
-def _read(source: MaskSource, job: CaseJob) -> Mask:
+def _read(source: MaskSource, job: CaseJob, *, shared: bool = False) -> Mask:
     file = source.file
-    return read_mask(file.path, file.scheme, trust=job.trust, declared=source.declared, case=job.case, row=source.row)
+    return read_mask(
+        file.path, file.scheme, trust=job.trust, declared=source.declared, shared=shared, case=job.case, row=source.row
+    )
 
 
 def _read_reference(job: CaseJob) -> Mask:
     try:
-        return _read(job.truth, job)
+        truth = _read(job.truth, job)
     except InputError:
         if job.truth.file.scheme or not (shown := _scheme_by_anatomy(job)):
             raise
-    return _read(job.truth.read_as(shown), job)
+        truth = _read(job.truth.read_as(shown), job)
+    if truth.is_prediction and not job.truth_may_be_predicted:
+        raise own_prediction(job.truth.file.path)
+    return truth
 
 
 def _scheme_by_anatomy(job: CaseJob) -> Task | None:
@@ -145,11 +159,20 @@ def _scheme_by_anatomy(job: CaseJob) -> Task | None:
 
 def _read_prediction(source: MaskSource, job: CaseJob) -> Mask:
     try:
-        return _read(source, job)
+        mask = _read(source, job, shared=len(job.predictions) > 1)
     except storage.StorageError:
         raise
     except InputError as error:
         raise InputError(str(error).replace("--labels", "--prediction-labels")) from None
+    path, row = source.file.path, source.row or {}
+    # A failed row names a model only if the mask is of the scans that failed.
+    in_doubt = mask.note is not None and row.get("status") == "failed" and not row.get("model")
+    if in_doubt and not (job.scans and is_made_from(path, job.scans)):
+        raise InputError(
+            f"The last `omtseg predict` of this case failed, and {path} may be of other scans. Mend the failure, "
+            f"which cases.csv gives as: {row.get('message')}"
+        )
+    return mask
 
 
 def _picture(pair: MaskPair, scans: CaseFiles | None) -> bytes:

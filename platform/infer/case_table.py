@@ -43,6 +43,7 @@ _GLIOMA_VOLUMES = tuple(map(volume_column, GLIOMA.region_names))
 # Those of a model of BraTS's three regions. Other regions take the place of their volumes.
 COLUMNS = (*_BEFORE_VOLUMES, *_GLIOMA_VOLUMES, *_AFTER_VOLUMES)
 REMOVED_TABLE = "removed_cases.csv"
+_SOURCES = "sources.json"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Source:
     scan: str | None = None  # the path of its first scan
     input: str | None = None  # its content key
     mask_digest: str | None = None  # of the file that the row describes
-    # The row and the source of another data set's case of this name, whose mask made this one fail.
+    # The row that stood before this case failed, and its source. It may be another data set's case of this name.
     displaced: tuple[Row, dict[str, Any]] | None = None
 
 
@@ -71,6 +72,8 @@ def read_rows(out: str) -> list[Row]:
         content = storage.read_bytes(path)
     except FileNotFoundError:
         return []
+    if not content and storage.exists(storage.join(out, RECORDS, _SOURCES)):
+        return []  # ours, emptied: the rows come back from their masks
     if not is_case_table(content):
         raise InputError(f"{path} does not have the columns that `omtseg predict` writes, each once. {remedy}")
     try:
@@ -86,11 +89,20 @@ class CaseTable:
         self.out = out
         self.rows_at_start = {row["case"]: row for row in read_rows(out)}
         self._unsaved: dict[str, tuple[Row, Source]] = {}
-        self._sources_path = storage.join(out, RECORDS, "sources.json")
+        self._sources_path = storage.join(out, RECORDS, _SOURCES)
         self._volumes_path = storage.join(out, RECORDS, "volumes.json")
+        self._sources_at_start = self._sources()
+        self._taken_over: set[str] = set()
 
-    def add(self, row: Row, source: Source) -> None:
+    def add(self, row: Row, source: Source, *, replaced_another_case: bool = False) -> None:
+        """`replaced_another_case` is what the mask that was overwritten said, for a row that has no source."""
         self._unsaved[row["case"]] = row, source
+        if replaced_another_case:
+            self._taken_over.add(row["case"])
+
+    def standing_row(self, case: str) -> Row | None:
+        """The case's row as it was before this command, and before any failure."""
+        return _standing(self.rows_at_start.get(case, {}), self._sources_at_start.get(case, Source()))[0] or None
 
     def save(self, departed: Mapping[str, bool] | None = None) -> None:
         """Write the added rows, and take out those of `departed`, which says for each whether its mask remains."""
@@ -107,15 +119,15 @@ class CaseTable:
             rows = {row["case"]: row for row in saved}
             removed = [row for row in saved if rows[row["case"]] is not row]  # a user's second row for one case
             for row, source in self._unsaved.values():
-                self._merge(rows, sources, row, source, own_columns=own)
+                removed += self._merge(rows, sources, row, source, own_columns=own)
             for case, has_mask in (departed or {}).items():
                 if case not in rows or rows[case] != self.rows_at_start.get(case):
                     continue
                 row, source = rows.pop(case), sources.pop(case, Source())
-                if source.displaced and has_mask:
+                if source.displaced and has_mask and source.displaced[1]["scan"] != source.scan:
                     rows[case], sources[case] = row | source.displaced[0], Source(**source.displaced[1])
                 elif has_mask or any(cell for column, cell in row.items() if column in users):
-                    removed.append(row)
+                    removed.append(_standing(row, source)[0] or row)
             if removed:
                 outputs = OutputFolder(self.out)
                 earlier = decode_csv(outputs.read(REMOVED_TABLE) or b"", REMOVED_TABLE)
@@ -139,6 +151,8 @@ class CaseTable:
         sources, with_mask = self._sources(), self._with_mask(others)
         scans = {source.scan for source in current.values()} - {None}
         inputs = {source.input for source in current.values()} - {None}
+        # Where the data set lay before, if it has moved.
+        earlier_data = {earlier.data for earlier in self._sources_at_start.values() if earlier.input in inputs}
 
         def has_departed(case: str) -> bool:
             source = sources.get(case, Source())
@@ -150,7 +164,7 @@ class CaseTable:
                 return True
             place = source.scan or source.data
             # Only these are asked for, since another data set may be out of reach for now.
-            suspect = place.startswith(f"{data.rstrip('/')}/") or source.input in inputs
+            suspect = place.startswith(f"{data.rstrip('/')}/") or source.data in earlier_data
             with suppress(storage.StorageError):
                 return suspect and not storage.exists(place)
             return False
@@ -161,23 +175,26 @@ class CaseTable:
 
     def _merge(
         self, rows: dict[str, Row], sources: dict[str, Source], row: Row, source: Source, *, own_columns: Sequence[str]
-    ) -> None:
+    ) -> list[Row]:
+        """Put in one row. Returns the row of another case that it replaces, if that holds a user's cells."""
         case = row["case"]
-        before, earlier = rows.get(case, {}), sources.get(case, Source())
-        stood = bool(before) and before["status"] != "failed"
+        before = rows.get(case, {})
+        stood, earlier = _standing(before, sources.get(case, Source()))
+        same_scans = row.get("reused") or (source.input is not None and source.input == earlier.input)
+        removed = []
         if row["status"] == "failed":
-            if earlier.scan != source.scan:
-                ours = {column: before.get(column) for column in own_columns}
-                source = replace(source, displaced=(ours, asdict(earlier)) if stood else earlier.displaced)
-            else:
-                source = replace(source, displaced=earlier.displaced)
-        elif stood and earlier.mask_digest == source.mask_digest:
-            sources[case] = source
-            return  # the row already describes this mask, and may hold a user's changes
+            ours = {column: stood.get(column) for column in own_columns}
+            source = replace(source, displaced=(ours, asdict(earlier)) if stood else None)
+        elif stood and (earlier.mask_digest == source.mask_digest or (same_scans and _is_same_prediction(stood, row))):
+            row = stood  # it already describes this mask, and may hold a user's changes
         elif before != self.rows_at_start.get(case, {}) and not self._is_current(case, source):
-            return  # another command has since replaced the mask, and saved its row
+            return []  # another command has since replaced the mask, and saved its row
+        elif stood and (_are_other_scans(earlier, source) if earlier.scan else case in self._taken_over):
+            removed = [stood] if any(cell for column, cell in stood.items() if column not in own_columns) else []
+            before = {}
         rows[case] = before | {column: row.get(column) for column in own_columns}
         sources[case] = source
+        return removed
 
     def _is_current(self, case: str, source: Source) -> bool:
         with suppress(FileNotFoundError):
@@ -222,6 +239,25 @@ class CaseTable:
             return False
         paths = [data + path.removeprefix(data).replace(f"/{like.name}", f"/{case}") for path in like.scan_paths]
         return note.get("source") == key_of(paths)
+
+
+def _standing(row: Row, source: Source) -> tuple[Row, Source]:
+    """The case's last row that had not failed, with the user's present cells, and its source. It may be empty."""
+    if not row or row["status"] != "failed":
+        return row, source
+    if source.displaced:
+        return row | source.displaced[0], Source(**source.displaced[1])
+    return {}, Source()
+
+
+def _is_same_prediction(saved: Row, row: Row) -> bool:
+    """Whether two rows of the same scans are of one result, although its file may have been written again."""
+    return all(str(saved.get(column)) == str(row.get(column)) for column in ("model", "labels", "doubt"))
+
+
+def _are_other_scans(one: Source, other: Source) -> bool:
+    """Scans that have only changed, or only moved, are still the same case's."""
+    return one.input != other.input and storage.parent(one.scan or "") != storage.parent(other.scan or "")
 
 
 def _columns_in_use(rows: Collection[Row], volumes: Sequence[str]) -> list[str]:

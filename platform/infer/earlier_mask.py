@@ -1,8 +1,9 @@
 """What `predict` does about a file that already has the name of a case's mask."""
 
+import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from omtseg import storage
@@ -11,14 +12,16 @@ from omtseg.data.content import content_key, etag_key
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.images import nifti
 from omtseg.data.labels import by_region, count_classes, volume_column
-from omtseg.data.mask_notes import MaskNote, MaskRecord, find_note, keep_record, read_record
+from omtseg.data.mask_notes import MaskNote, MaskRecord, find_note, has_copied_text, keep_record, read_record
 from omtseg.data.masks import mask_of
 from omtseg.errors import InputError
 from omtseg.storage.keys import key_of
+from omtseg.storage.outputs import OutputFolder, locked
 
 Row = dict[str, Any]
 
 NOT_OURS = "was not written by `omtseg predict`"
+OF_ANOTHER_CASE = "belongs to another case of the same name"
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,13 @@ class EarlierMask:
 
     def conflict(self, origin: Origin, model: str) -> str | None:
         """Why only --overwrite may replace it, as the end of a sentence. None if it is simply outdated or current."""
+        if self.file is None:
+            return f"cannot be read: it is damaged, or {NOT_OURS}"
         if self.noted is None or "input" not in self.noted.note:
             return f"{NOT_OURS}, or has been edited"
         note = self.noted.note
         if not self.is_of(origin) and origin.source not in (note.get("source"), self.last_seen.get("source")):
-            return "belongs to another case of the same name"
+            return OF_ANOTHER_CASE
         if not self.noted.intact:
             return "has been edited" if self.is_of(origin) else "has been edited, and its scans have changed since"
         if note.get("model") != model:
@@ -93,6 +98,23 @@ class EarlierMask:
         assert self.file is not None and self.noted is not None
         if self.last_seen != asdict(origin):
             keep_record(self.case, self.file, self.noted.note, asdict(origin))
+
+    def remove_copied_text(self, probabilities_name: str) -> str | None:
+        """Take the scan's text out of the headers of an intact mask and its probabilities. Returns its new digest."""
+        assert self.file is not None and self.noted is not None
+        saved_by_an_editor = self.file.note()[0] is None
+        if saved_by_an_editor or not has_copied_text(self.file):
+            return self.digest
+        outputs = OutputFolder(storage.parent(self.path))
+        if not outputs.is_users(probabilities_name) and outputs.has(probabilities_name):
+            file = nifti.read(outputs.path(probabilities_name))
+            outputs.write(probabilities_name, nifti.encode(file.stored, file.header))
+        content = nifti.encode(self.file.stored[..., 0], self.file.header, self.noted.note)
+        with locked(self.path):
+            if storage.digest(self.path) != self.digest:
+                return self.digest
+            storage.write_bytes(self.path, content)
+        return hashlib.sha256(content).hexdigest()
 
     def corrected_row(self) -> Row:
         """The row of a mask that a user has edited: its own volumes, and none of the model's figures."""
@@ -111,3 +133,13 @@ class EarlierMask:
                 row[volume_column(region)] = round(voxels * voxel_ml, 3)
         message = "The mask has been edited, so it was left alone. The volumes are those of the edited mask."
         return row | {"labels": task.name if task else None, "message": message}
+
+
+def is_made_from(path: str, files: CaseFiles) -> bool:
+    """Whether the mask at `path` says that it was predicted from these scans, or from those that its model reads."""
+    mask = EarlierMask.read(path, files.name)
+    if mask is None or mask.noted is None:
+        return False
+    sequences = mask.noted.note.get("sequences", files.scans)
+    read = replace(files, scans={name: scan for name, scan in files.scans.items() if name in sequences})
+    return mask.is_of(Origin.of(read, mask))

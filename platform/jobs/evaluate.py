@@ -67,7 +67,8 @@ def evaluate(
             It defaults to `labels`.
         rule: The lesion-wise rule, in place of the one that each case's id implies.
         against: A second folder of predictions, to compare with.
-        trust: Skip the checks that refuse a mask whose labels do not look like its scheme's.
+        trust: Skip the checks that refuse a mask whose labels do not look like its scheme's, and a data set's
+            reference that omtseg predicted.
 
     Example:
         Compare a model with HD-GLIO, on the two regions that both have::
@@ -106,6 +107,7 @@ def evaluate(
                 rule=chosen_rule or rule_for_case(case),
                 out=out,
                 trust=trust,
+                truth_may_be_predicted=trust or not scans,
             )
             for case, file in references.items()
         ]
@@ -115,6 +117,11 @@ def evaluate(
             by_case |= _score(repeats)
         results = [by_case[case] for case in sorted(by_case)]
         status.notes += scheme_notes
+        if predicted := [result.job.case for result in results if result.truth.is_prediction]:
+            status.notes.append(
+                f"{len(predicted)} of {len(results)} references are masks that omtseg predicted, so their scores show "
+                f"agreement and not accuracy: {_listed(predicted)}."
+            )
         unmatched = [sorted(masks.keys() - references.keys()) for masks in found]
         _review(results, folders, unmatched, status)
 

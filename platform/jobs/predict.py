@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +16,11 @@ from omtseg.data import images
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles, Found
 from omtseg.data.find.options import ReadOptions
-from omtseg.data.mask_notes import keep_record
+from omtseg.data.mask_notes import keep_corrected_record, keep_record
 from omtseg.data.masks import read_note
 from omtseg.errors import InputError
 from omtseg.infer.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source, mask_path
-from omtseg.infer.earlier_mask import EarlierMask, Origin
+from omtseg.infer.earlier_mask import OF_ANOTHER_CASE, EarlierMask, Origin
 from omtseg.infer.inputs import named_case
 from omtseg.infer.result import Segmentation, written_task
 from omtseg.infer.segmenter import describe
@@ -42,11 +43,12 @@ class _Plan:
     files: CaseFiles
     origin: Origin
     replaces: str | None
+    replaces_another_case: bool
 
 
 @dataclass(frozen=True)
 class _Predicting(Segmenting):
-    """Rows carry two keys for the command, which takes them out: `input` and `mask_digest`."""
+    """Rows carry keys for the command, which takes them out: `input`, `mask_digest` and `replaced_another_case`."""
 
     out: str
     probabilities: bool
@@ -66,7 +68,8 @@ class _Predicting(Segmenting):
             if isinstance(error, storage.StorageError) or earlier is None:
                 raise
             raise InputError(f"{error} {earlier.path} is from an earlier run, and may be outdated.") from None
-        return case, _Plan(files, origin, replaces=earlier.digest if earlier else None)
+        another = earlier is not None and earlier.conflict(origin, self.description.id) == OF_ANOTHER_CASE
+        return case, _Plan(files, origin, replaces=earlier.digest if earlier else None, replaces_another_case=another)
 
     def _row_without_work(self, earlier: EarlierMask, origin: Origin, *, overwrite: bool) -> Row | None:
         """The case's row if its earlier mask stays, and None if a new one is to replace it."""
@@ -75,8 +78,9 @@ class _Predicting(Segmenting):
         same_scans = noted is not None and earlier.is_of(origin)
         if conflict is None:
             assert noted is not None
-            if not same_scans or not self._is_in_scheme(noted.note) or self._lacks_probabilities(earlier.case):
+            if not same_scans or not self._is_in_scheme(noted.note) or self._lacks_companion(earlier.case):
                 return None
+            about["mask_digest"] = earlier.remove_copied_text(self._probabilities_name(earlier.case))
             if not self.only_mask:
                 earlier.keep_record(origin)
             return noted.row | about | {"reused": True}
@@ -103,7 +107,8 @@ class _Predicting(Segmenting):
         """The mask goes first: nothing else can then cost it, and whoever wrote it also writes what belongs to it."""
         plan: _Plan = carried
         name, origin, outputs = plan.files.name, plan.origin, OutputFolder(self.out)
-        path, content = self.mask_path(name), result.encode({"input": origin.input, "source": origin.source})
+        path = self.mask_path(name)
+        content = result.encode({"input": origin.input, "source": origin.source, "sequences": list(plan.files.scans)})
         if not self._put_mask(name, content, plan.replaces):
             rival = EarlierMask.read(path, name)
             if row := rival and self._row_without_work(rival, origin, overwrite=False):
@@ -114,6 +119,7 @@ class _Predicting(Segmenting):
             outputs.write(self._probabilities_name(name), result.case.frame.encode(result.probabilities))
         if self.only_mask:
             return row
+        row["replaced_another_case"] = plan.replaces_another_case
         file = images.read(path)
         if (note := file.note()[0]) and note.get("input") == origin.input:
             keep_record(name, file, note, asdict(origin))
@@ -128,6 +134,8 @@ class _Predicting(Segmenting):
                 cube_labels=result.cube_labels,
             )
             outputs.write(figure_name(name), picture)
+        except (storage.StorageError, storage.OutageError):
+            raise
         except Exception as error:  # The mask stands without its picture.
             row["message"] = f"No picture: {explain(error)}"
         return row
@@ -158,8 +166,24 @@ class _Predicting(Segmenting):
             return f"{self.only_mask.removesuffix('.nii.gz')}_probabilities.nii.gz"
         return f"probabilities/{name}_probabilities.nii.gz"
 
-    def _lacks_probabilities(self, name: str) -> bool:
-        return self.probabilities and not OutputFolder(self.out).has(self._probabilities_name(name))
+    def _lacks_companion(self, name: str) -> bool:
+        """Whether the probabilities are wanted and not there, or the picture is damaged."""
+        outputs = OutputFolder(self.out)
+        if self.probabilities and not outputs.has(self._probabilities_name(name)):
+            return True
+        return not self.only_mask and outputs.is_damaged(figure_name(name))
+
+
+@dataclass(frozen=True)
+class _Measuring(Segmenting):
+    """The rows that cases would have. Nothing is written."""
+
+    def begin(self, files: CaseFiles) -> tuple[Case, Any]:
+        last = self.description.phases()[-1]
+        return read_case(files, last.task.sequences, working_mm=last.view.working_mm), None
+
+    def end(self, result: Segmentation, carried: Any) -> Row:
+        return result.row
 
 
 def predict(
@@ -245,7 +269,7 @@ def _predict_folder(job: _Predicting, found: Found, data: str, table: CaseTable,
         name = row["case"]
         sources[name] = Source(data, first_scans.get(name), row.pop("input", None), row.pop("mask_digest", None))
         rows[name] = row
-        table.add(row, sources[name])
+        table.add(row, sources[name], replaced_another_case=row.pop("replaced_another_case", False))
 
     departed: dict[str, bool] = {}
     saved_at = time.monotonic()
@@ -253,10 +277,13 @@ def _predict_folder(job: _Predicting, found: Found, data: str, table: CaseTable,
         for row in _problem_rows(found):
             add(row)
         for row in job.rows(found.cases, "Predicting"):
-            add(_corrected_before_records(job, row, table.rows_at_start.get(row["case"])) or row)
+            add(row)
             if time.monotonic() - saved_at > SAVE_SECONDS:
                 table.save()
                 saved_at = time.monotonic()
+        refused = [files for files in found.cases if rows[files.name]["status"] == "failed"]
+        for row in _corrected_before_records(job, refused, table):
+            add(row)
         departed = table.departed(data, sources, like=next(iter(found.cases), None))
     finally:
         status.failures += [
@@ -280,15 +307,42 @@ def _problem_rows(found: Found) -> Iterator[Row]:
         yield {"case": case, "status": "failed", "message": " ".join(parts)}
 
 
-def _corrected_before_records(job: _Predicting, row: Row, saved_row: Row | None) -> Row | None:
-    """The row of a mask whose note an editor dropped before its folder kept records. Only cases.csv knows it."""
-    if row["status"] != "failed" or not row.get("mask_digest") or not saved_row:
-        return None
-    earlier = EarlierMask.read(job.mask_path(row["case"]), row["case"], saved_row)
-    if earlier is None or earlier.noted is None or "input" in earlier.noted.note or "model" not in earlier.noted.note:
-        return None
-    reason = "the edited mask no longer says which scans it was made from"
-    return job.corrected_row(earlier) | {"input": row["input"], "review": True, "review_reason": reason}
+def _corrected_before_records(job: _Predicting, refused: Sequence[CaseFiles], table: CaseTable) -> Iterator[Row]:
+    """The rows of masks whose note an editor dropped before their folder kept records.
+
+    Such a mask no longer names its scans. It is this case's if the model gives these scans the volumes in cases.csv.
+    """
+    unnoted: dict[str, CaseFiles] = {}
+    for files in refused:
+        saved = table.standing_row(files.name)
+        if saved and saved.get("model") == job.description.id:
+            earlier = EarlierMask.read(job.mask_path(files.name), files.name, saved)
+            if earlier and earlier.noted and "input" not in earlier.noted.note:
+                unnoted[files.name] = files
+    if not unnoted:
+        return
+    measuring = _Measuring(model=job.model, description=job.description, device=job.device, written=job.written)
+    for row in measuring.rows(list(unnoted.values()), "Matching edited masks"):
+        name = row["case"]
+        saved = table.standing_row(name) or {}
+        earlier = EarlierMask.read(job.mask_path(name), name, saved)
+        if row["status"] == "ok" and _has_volumes_of(saved, row) and earlier and earlier.noted:
+            origin = Origin.of(unnoted[name], None)
+            noted_row = {key: value for key, value in row.items() if key != "case"}
+            note = earlier.noted.note | {"input": origin.input, "source": origin.source, "row": noted_row}
+            keep_corrected_record(job.out, name, note, asdict(origin))
+            yield job.corrected_row(earlier) | {"input": origin.input}
+
+
+def _has_volumes_of(saved: Row, row: Row) -> bool:
+    """Within what another device may change."""
+    volumes_ml = {column: ml for column, ml in row.items() if column.endswith("_ml") and column in saved}
+    try:
+        return bool(volumes_ml) and all(
+            math.isclose(float(saved[column]), ml, rel_tol=0.005, abs_tol=0.01) for column, ml in volumes_ml.items()
+        )
+    except (TypeError, ValueError):
+        return False
 
 
 def _protect_inputs(job: _Predicting, cases: Sequence[CaseFiles]) -> None:

@@ -101,7 +101,7 @@ def _is_table(content: bytes, header: str) -> bool:
 
 def _is_status(content: bytes) -> bool:
     status = json.loads(content)
-    return isinstance(status, dict) and status.keys() == _STATUS_KEYS
+    return isinstance(status, dict) and status.keys() - {"task"} == _STATUS_KEYS
 
 
 def _is_quality(content: bytes) -> bool:

@@ -3,6 +3,9 @@
 Before a file is written, an empty receipt is: `.omtseg/written/<hash of its name>/<hash of its content>`. A file is
 omtseg's while a receipt matches it. Receipts are only ever added, so a kill at any moment, or two commands that write
 at once, can leave a spare receipt but never a file without one.
+
+A file with no matching receipt is a user's, unless it was cut short. Text does not show that by itself, so
+`.omtseg/copies` holds what was last written, from which such a file is restored.
 """
 
 import hashlib
@@ -14,12 +17,13 @@ import platform
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from omtseg import storage
 from omtseg.errors import InputError
+from omtseg.storage.damage import TEXT_ENDINGS, is_broken, is_cut_from
 from omtseg.storage.earlier_outputs import written_before_receipts
 from omtseg.storage.tables import encode_csv
 
@@ -27,6 +31,16 @@ RECORDS = ".omtseg"
 # A lock is held for one read and one write, so one that stays this long was left by a killed process.
 ABANDONED_LOCK_SECONDS = 20.0
 _FILE_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".csv", ".html", ".png")
+
+
+@dataclass(frozen=True)
+class _Inspected:
+    """What has a result's name. The defaults are those of no file."""
+
+    name: str
+    users: bool = False
+    damaged: bool = False
+    content: bytes | None = None  # as omtseg wrote it, unless that is lost
 
 
 @dataclass(frozen=True)
@@ -52,26 +66,34 @@ class OutputFolder:
 
     def is_users(self, name: str) -> bool:
         """Whether something has this name that omtseg did not write, or that has been changed since."""
-        return self._inspect(name)[0]
+        return self._inspect(name).users
 
     def has(self, name: str) -> bool:
-        """Whether the result was written and is still there, edited or not. As a rule, this needs no download."""
-        if not storage.exists(self.path(name)):
-            return False
-        return storage.exists(storage.parent(self._receipt(name, b""))) or self.read(name) is not None
+        """Whether the result was written and is still there, whole or edited."""
+        found = self._place(name)
+        if found.content is not None:
+            return True
+        return found.name != name and not found.damaged and storage.exists(storage.parent(self._receipt(name, b"")))
+
+    def is_damaged(self, name: str) -> bool:
+        """Whether the result was cut short, and has to be made again."""
+        return self._place(name).damaged
 
     def read(self, name: str) -> bytes | None:
         """What omtseg wrote as `name`, also if that went beside a user's file. None if there is no such result."""
-        return self._place(name)[1]
+        return self._place(name).content
 
     def write(self, name: str, data: bytes) -> str:
         """Write a result and return its path, which differs from `path(name)` if a user's file is there."""
-        place, earlier = self._place(name)
+        found = self._place(name)
+        place = found.name
         # The earlier file may have no receipt yet, and would pass for an edited one if this write were cut short.
-        for content in (earlier, data):
+        for content in (found.content, data):
             if content is not None:
                 storage.create_bytes(self._receipt(place, content), b"")
         storage.write_bytes(self.path(place), data)
+        if place.endswith(TEXT_ENDINGS):
+            storage.write_bytes(self._copy(place), data)
         if place != name:
             _tell(f"{self.path(name)} is not as omtseg wrote it, so it was kept. The new one is {self.path(place)}.")
         return self.path(place)
@@ -84,37 +106,49 @@ class OutputFolder:
 
     def remove(self, name: str) -> None:
         """Delete an outdated result, if there is one. A user's file of that name stays."""
-        place, content = self._place(name)
-        if content is not None:
-            storage.remove(self.path(place))
-        if place != name:
+        found = self._place(name)
+        if found.content is not None or found.damaged:
+            storage.remove(self.path(found.name))
+            if name.endswith(TEXT_ENDINGS):
+                storage.remove(self._copy(found.name))
+        if found.name != name:
             _tell(f"{self.path(name)} is not as omtseg wrote it, so it was kept. It is no result of this command.")
 
-    def _place(self, name: str) -> tuple[str, bytes | None]:
-        """The first of the result's possible names that is not a user's, and what is there."""
+    def _place(self, name: str) -> _Inspected:
+        """The first of the result's possible names that is not a user's. Text that was cut short is restored."""
         for attempt in itertools.count():
-            place = name_beside(name, attempt) if attempt else name
-            users, content = self._inspect(place)
-            if not users:
+            found = self._inspect(name_beside(name, attempt) if attempt else name)
+            if not found.users:
                 break
-        return place, content
+        if found.damaged and found.content is not None:
+            storage.write_bytes(self.path(found.name), found.content)
+            return _Inspected(found.name, content=found.content)
+        return found
 
-    def _inspect(self, name: str) -> tuple[bool, bytes | None]:
-        """Whether the name is a user's, and otherwise the file's content."""
+    def _inspect(self, name: str) -> _Inspected:
         path = self.path(name)
         if not storage.is_remote(path) and os.path.lexists(path) and not os.path.isfile(path):
-            return True, None
+            return _Inspected(name, users=True)
         try:
             content = storage.read_bytes(path)
         except FileNotFoundError:
-            return False, None
+            return _Inspected(name)
         receipt = self._receipt(name, content)
         if storage.exists(receipt):
-            return False, content
+            return _Inspected(name, content=content)
         receipts = storage.list_files(storage.parent(receipt))
         if receipt in receipts or (not receipts and written_before_receipts(name, content)):
-            return False, content
-        return True, None
+            return _Inspected(name, content=content)
+        if receipts and name.endswith(TEXT_ENDINGS):
+            with suppress(FileNotFoundError):
+                written = storage.read_bytes(self._copy(name))
+                if self._receipt(name, written) in receipts and is_cut_from(written, content, name):
+                    return _Inspected(name, damaged=True, content=written)
+        damaged = bool(receipts) and is_broken(content, name)
+        return _Inspected(name, users=not damaged, damaged=damaged)
+
+    def _copy(self, name: str) -> str:
+        return storage.join(self.folder, RECORDS, "copies", short_hash(os.fsencode(name)))
 
     def _receipt(self, name: str, content: bytes) -> str:
         return storage.join(self.folder, RECORDS, "written", short_hash(os.fsencode(name)), short_hash(content))

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import signal
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import nibabel
@@ -110,7 +111,7 @@ def test_the_same_value_twice_is_no_mistake(omtseg, phantoms):
 
 def test_sigterm_ends_a_command_as_ctrl_c_does(omtseg, phantoms, tmp_path, monkeypatch):
     before = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr("omtseg.jobs.evaluate.read_mask", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr("omtseg.evaluation.one_case.read_mask", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
     try:
         assert omtseg("evaluate", phantoms, phantoms, tmp_path)[0] == 143
     finally:
@@ -139,3 +140,37 @@ def test_failures_can_be_allowed_unless_every_case_fails(omtseg, phantoms, train
     assert (status, "1 problem(s)" in printed) == (0, True)
     assert omtseg("predict", model, tmp_path / "data", out)[0] == 1
     assert omtseg("predict", model, tmp_path / "data/phantom-0-001", out, "--allow-failures")[0] == 1
+
+
+def test_the_version_is_the_installed_packages(omtseg):
+    assert omtseg("--version") == (0, f"omtseg {version('omtseg')}\n")
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        ("MODEL OUT", "give MODEL DATA OUT"),
+        ("MODEL data OUT --flair a", "give MODEL DATA OUT"),
+        ("MODEL --flair a", "give MODEL DATA OUT"),
+        ("MODEL data OUT --overwite", "no option --overwite"),
+        ("MODEL OUT --flair a --adc b", "no option --adc"),
+        ("MODEL OUT --t1ce a --T1c=b", "two files are given for t1ce"),
+        ("MODEL OUT --flair a --t1c", "needs its file"),
+    ],
+)
+def test_a_malformed_predict_is_a_usage_error(omtseg, trained_run, tmp_path, arguments, cause):
+    paths = {"MODEL": trained_run / "model", "OUT": tmp_path / "out"}
+    status, printed = omtseg("predict", *(paths.get(word, word) for word in arguments.split()))
+    assert (status, cause in printed) == (2, True), printed
+    assert not (tmp_path / "out").exists()
+
+
+def test_predict_takes_named_files_under_any_spelling(omtseg, phantoms, trained_run, tmp_path):
+    case, model = phantoms / "phantom-0-000", trained_run / "model"
+    spellings = {"FLAIR": "flair", "t1": "t1", "t1c": "t1ce", "t2": "t2"}
+    named = [f"--{option}={case / case.name}_{sequence}.nii.gz" for option, sequence in spellings.items()]
+    assert "was given no t2" in omtseg("predict", model, *named[:3], tmp_path / "named.nii.gz")[0]
+    assert omtseg("predict", model, *named, tmp_path / "named.nii.gz")[0] == 0
+    assert omtseg("predict", model, case, tmp_path / "found.nii.gz")[0] == 0
+    by_name, by_folder = (nibabel.load(tmp_path / f"{name}.nii.gz").get_fdata() for name in ("named", "found"))
+    assert by_name.any() and (by_name == by_folder).all()

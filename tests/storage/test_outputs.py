@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -93,3 +94,40 @@ def test_the_lock_of_a_killed_process_is_taken_over(tmp_path, monkeypatch):
     with locked(str(tmp_path / "t")):
         assert lock.read_bytes() != b"left behind"
     assert not lock.exists()
+
+
+def test_a_cut_table_is_restored_but_deleted_rows_are_an_edit(tmp_path):
+    out, table = OutputFolder(str(tmp_path)), b"a,b\r\n1,22\r\n3,44\r\n"
+    out.write("t.csv", table)
+    edits = []
+    for length in range(len(table)):
+        (tmp_path / "t.csv").write_bytes(table[:length])
+        if out.read("t.csv") is None:
+            edits.append(table[:length])
+        assert (tmp_path / "t.csv").read_bytes() == (table[:length] if table[:length] in edits else table)
+    assert edits == [b"a,b", b"a,b\r\n", b"a,b\r\n1,22", b"a,b\r\n1,22\r\n", table[:-2], table[:-1]]
+    for edited in (table + b"my remark", b"a,b\r\n1,99\r\n3,"):
+        (tmp_path / "t.csv").write_bytes(edited)
+        assert out.is_users("t.csv")
+
+
+@pytest.mark.parametrize(
+    "name, whole, edited",
+    [
+        ("a.jpg", b"\xff\xd8 our picture \xff\xd9", b"\xff\xd8 retouched \xff\xd9 and a trailer"),
+        ("a.nii.gz", gzip.compress(b"ours" * 9), gzip.compress(b"mine")),
+        ("report.html", b"<!doctype html>\n<p>Our results\n</html>", b"<!doctype html>\n<p>Mine\n</html>\nsigned"),
+        ("README.md", b"Text\n```\na: 1\nb: 2\nc: 3\n```\n", b"Text\n"),
+        ("status.json", b'{\n"a": 1,\n"b": 2\n}', b'{\n"a": 1, mine'),
+    ],
+    ids=range(5),
+)
+def test_a_damaged_result_is_replaced_and_an_edited_one_is_not(tmp_path, name, whole, edited):
+    out = OutputFolder(str(tmp_path))
+    out.write(name, whole)
+    for damaged in (b"", whole[: len(whole) // 2], bytes(len(whole))):
+        (tmp_path / name).write_bytes(damaged)
+        assert out.write(name, whole) == out.path(name)
+    (tmp_path / name).write_bytes(edited)
+    assert out.write(name, whole) != out.path(name)
+    assert (tmp_path / name).read_bytes() == edited

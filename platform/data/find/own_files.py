@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from omtseg import storage
-from omtseg.data.find import names
+from omtseg.data.find import layout, names
+from omtseg.data.images import nifti
 from omtseg.errors import InputError
 from omtseg.storage.tables import read_csv
 
@@ -24,9 +25,10 @@ def find_predicted(root: str, paths: Iterable[str]) -> set[str]:
     """The masks among `paths` that `predict` wrote.
 
     Where it wrote them, its table or their headers tell. Copies are known by their headers alone, which are opened
-    only in `root` and in folders called masks, and only if the first is ours.
+    only in `root` and in folders called masks, and only if the first is ours. A lone mask under a label's name is
+    among them only beside a real label. Otherwise it stays the case's label, and is refused when that is read.
     """
-    predicted = set()
+    paths, predicted = list(paths), set()
     for folder, file_names in _by_folder(paths).items():
         masks = sorted(name for name in file_names if name.endswith(_MASK_SUFFIX))
         if not masks:
@@ -40,7 +42,36 @@ def find_predicted(root: str, paths: Iterable[str]) -> set[str]:
         listed = _listed(storage.join(folder, "cases.csv")) if "cases.csv" in file_names else set()
         predicted |= {storage.join(folder, name) for name in masks if name in listed}
         predicted |= with_notes(storage.join(folder, name) for name in masks if name not in listed)
-    return predicted
+    return predicted | _beside_real_labels(root, (path for path in paths if path not in predicted))
+
+
+def _beside_real_labels(root: str, paths: Iterable[str]) -> set[str]:
+    """The uncorrected predictions that compete with another label. A case's only label is never opened."""
+    by_id, by_folder, scanned = defaultdict(set), defaultdict(set), defaultdict(set)
+    for path in paths:
+        parts = layout.visible_parts(root, path)
+        if not (group := parts and layout.place(root, parts, path)):
+            continue
+        if group.has_scans:
+            scanned[group.folders].add(group.case)
+        else:
+            by_id[names.bare_id(group.case)].add(path)
+            by_folder[group.folders].add(path)
+    in_case_folders = (labels for folders, labels in by_folder.items() if len(scanned[folders]) == 1)
+    rivals = [labels for labels in (*by_id.values(), *in_case_folders) if len(labels) > 1]
+    noted = with_notes({path for labels in rivals for path in labels if path.endswith(_MASK_SUFFIX)})
+    ours = set(filter(_is_uncorrected, noted))
+    return {path for labels in rivals if labels - ours for path in labels & ours}
+
+
+def _is_uncorrected(path: str) -> bool:
+    try:
+        file = nifti.read(path)
+    except storage.OutageError:
+        raise
+    except InputError:
+        return False
+    return file.note()[1] == file.digest()
 
 
 def find_by_products(paths: Iterable[str]) -> set[str]:

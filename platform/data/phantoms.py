@@ -15,7 +15,7 @@ from scipy import ndimage
 from omtseg import storage
 from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.data.find import dataset_json
+from omtseg.data.find.descriptions import dataset_json
 from omtseg.data.images import nifti
 from omtseg.data.labels import to_values
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from omtseg.config.schemes import SCHEMES, build_task
-from omtseg.data.find.dataset_json import parse_dataset_json
+from omtseg.data.find.descriptions.dataset_json import parse_dataset_json
 from omtseg.data.images.segments import Segment, merge
 from omtseg.errors import InputError
 

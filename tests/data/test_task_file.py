@@ -5,8 +5,8 @@ import json
 import pytest
 
 from omtseg.config.schemes import SCHEMES, build_task, first_release_task, pooled
-from omtseg.data.find.dataset_json import describe_labels, parse_dataset_json
-from omtseg.data.find.task_file import task_named
+from omtseg.data.find.descriptions.dataset_json import describe_labels, parse_dataset_json
+from omtseg.data.find.descriptions.task_file import task_named
 from omtseg.errors import InputError
 
 BRATS_REGIONS = "regions: {ET: enhancing, TC: [necrosis, enhancing], WT: [edema, necrosis, enhancing]}\n"

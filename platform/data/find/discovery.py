@@ -10,16 +10,18 @@ from dataclasses import dataclass, replace
 from omtseg import storage
 from omtseg.config.sequences import GAP, GLIOMA_SEQUENCES, sequence_named
 from omtseg.config.task import Task
-from omtseg.data.find import dataset_json, layout, names, own_files, releases, visits
-from omtseg.data.find.dataset_json import DatasetJson
+from omtseg.data.find import names, own_files, releases
+from omtseg.data.find.descriptions import dataset_json
+from omtseg.data.find.descriptions.dataset_json import DatasetJson
+from omtseg.data.find.descriptions.task_file import task_named
 from omtseg.data.find.files import CaseFiles, Found, Problem
-from omtseg.data.find.layout import Group
+from omtseg.data.find.grouping import layout, visits
+from omtseg.data.find.grouping.layout import Group
+from omtseg.data.find.grouping.unused_labels import find_unused_labels
 from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
 from omtseg.data.find.names import UNNAMED
 from omtseg.data.find.patients import Patient, infer_patients
 from omtseg.data.find.request import CaseContents, ChosenSequences, Request, choose_sequences
-from omtseg.data.find.task_file import task_named
-from omtseg.data.find.unused_labels import find_unused_labels
 from omtseg.errors import InputError
 
 __all__ = ["CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]

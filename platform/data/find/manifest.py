@@ -15,11 +15,12 @@ from functools import cache, lru_cache
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.config.task import Task
-from omtseg.data.find import layout, names, releases
+from omtseg.data.find import names, releases
+from omtseg.data.find.descriptions.task_file import is_path, task_named
 from omtseg.data.find.files import CaseFiles, Found, Problem
+from omtseg.data.find.grouping import layout
 from omtseg.data.find.patients import Patient, identified, infer_patients
 from omtseg.data.find.request import CaseContents, ChosenSequences, Request, choose_sequences
-from omtseg.data.find.task_file import is_path, task_named
 from omtseg.errors import InputError
 
 MAX_BYTES = 64 << 20

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from omtseg import storage
 from omtseg.config.task import Task
+from omtseg.data.find.descriptions.task_file import task_named
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.find.files import Found
-from omtseg.data.find.task_file import task_named
 
 
 @dataclass(frozen=True)

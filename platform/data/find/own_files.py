@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from omtseg import storage
-from omtseg.data.find import layout, names
+from omtseg.data.find import names
+from omtseg.data.find.grouping import layout
 from omtseg.data.images import nifti
 from omtseg.errors import InputError
 from omtseg.storage.tables import read_csv

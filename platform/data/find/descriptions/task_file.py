@@ -9,8 +9,15 @@ from omtseg import storage
 from omtseg.config.schemes import CUSTOM, SCHEMES, build_task
 from omtseg.config.sequences import sequence_named, sequence_order
 from omtseg.config.task import Colour, Task, tissue_named
-from omtseg.data.find import dataset_json, names
-from omtseg.data.find.dataset_json import Labels, check_count, is_background, stored_values, tissue_of_value
+from omtseg.data.find import names
+from omtseg.data.find.descriptions import dataset_json
+from omtseg.data.find.descriptions.dataset_json import (
+    Labels,
+    check_count,
+    is_background,
+    stored_values,
+    tissue_of_value,
+)
 from omtseg.errors import InputError
 
 _KEYS = ("name", "sequences", "classes", "regions", "magnify", "background")

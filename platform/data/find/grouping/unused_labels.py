@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from omtseg.data.find import layout, names
-from omtseg.data.find.layout import Group
+from omtseg.data.find import names
+from omtseg.data.find.grouping import layout
+from omtseg.data.find.grouping.layout import Group
 
 
 @dataclass(frozen=True)

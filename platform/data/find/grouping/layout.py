@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.data.find import names, releases, visits
+from omtseg.data.find import names, releases
+from omtseg.data.find.grouping import visits
 from omtseg.data.find.names import LABEL, MASK, OTHER, UNNAMED
 from omtseg.data.find.patients import identified
 

@@ -28,6 +28,7 @@ from omtseg.metrics.boxes import Box
 __all__ = ["Case", "add_labels", "read_case", "relabelled"]
 
 _CLEAR_UPTAKE = 0.5
+_BRATS_SHAPE = (240, 240, 155)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,9 @@ def read_case(
         case = _assemble(files, modalities, working_mm)
         _check_distinct(case, files)
         paths = {modality: files.scans[modality] for modality in modalities}
-        reasons = anatomy.check_scans(case.image, case.brain, case.spacing_mm, paths, trust=files.trust)
+        reasons = anatomy.check_scans(
+            case.image, case.brain, case.spacing_mm, paths, trust=files.trust, size_stated=_states_size(case.frame.grid)
+        )
         case = replace(case, review_reasons=reasons)
     return add_labels(case, files) if with_labels else case
 
@@ -198,6 +201,11 @@ def _different_grids(files: CaseFiles, modalities: Sequence[str]) -> InputError:
     )
 
 
+def _states_size(grid: Grid) -> bool:
+    """Whether the voxel size is more than a default. BraTS's grid is 1 mm, and some releases give it the identity."""
+    return grid.is_located or grid.spacing_mm != (1, 1, 1) or sorted(grid.shape) == sorted(_BRATS_SHAPE)
+
+
 def _check_distinct(case: Case, files: CaseFiles) -> None:
     middle = case.image.shape[1] // 2
     for (first, one), (second, other) in itertools.combinations(zip(case.modalities, case.image, strict=True), 2):
@@ -231,7 +239,7 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
         stored = cropped(np.abs(values.round()).clip(max=255).astype(np.uint8))
     stored = stored[*(slice(step // 2, None, step) for step in frame.steps)]
     stored = placing.placed(stored, np.zeros(3, np.int64), frame.shape)
-    task = stated_scheme(file, values, files.scheme)
+    task = stated_scheme(file, values, files.scheme, trust=files.trust)
     if task is None and _shows_brats2021(stored, image, case.brain):
         task = SCHEMES["brats2021"]
     elif task is None and looks_binary(values):

@@ -168,6 +168,15 @@ def test_an_unknown_sequence_raises_no_alarm_and_hides_no_fault(contrast):
     assert reasons(image[[0, 2, 1, 3, 4]], names) == ("t1 and t1ce seem to be swapped",)
 
 
+def test_a_dark_layer_in_an_unknown_sequence_is_no_bone():
+    under_mm = ndimage.distance_transform_edt(BRAIN, sampling=SPACING_MM)
+    layer = (under_mm > 6) & (under_mm <= 12)
+    front = np.indices(BRAIN.shape)[1] > 40
+    image = [IMAGE[2] * np.where(layer & front, 0.2, 1), IMAGE[3] * np.where(layer, 0.1, 1)]
+    assert "skull" in reasons(image, ("t1ce", "t2"))[0]
+    assert "skull" not in " ".join(reasons(image, ("t1ce", "adc")))
+
+
 def test_a_moved_unknown_sequence_is_named():
     found = reasons([*IMAGE, np.roll(UNKNOWN["inverted T2"]() * BRAIN, 2, 1)], (*GLIOMA_SEQUENCES, "adc"))
     assert re.fullmatch("adc does not align with the other sequences: it lies about [567] mm off", *found)

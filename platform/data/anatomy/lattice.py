@@ -53,9 +53,9 @@ class Lattice:
 
     @cached_property
     def structural(self) -> "Lattice":
-        """Only FLAIR, T1, T1CE and T2, if there are any. A map such as ADC need show no anatomy, and may have holes."""
-        channels = [channel for channel, name in enumerate(self.names) if name in GLIOMA_SEQUENCES]
-        if len(channels) in (0, len(self.names)):
+        """With only the `structural_channels`, and so without the holes of any other."""
+        channels = structural_channels(self.names)
+        if len(channels) == len(self.names):
             return self
         return replace(self, names=tuple(self.names[channel] for channel in channels), image=self.image[channels])
 
@@ -110,6 +110,11 @@ class Lattice:
         cells = self.image.reshape(len(self.names), -1)[channels].take(indices, axis=1, mode="clip")
         scaled = (cells - centre[channels]) / spread[channels]
         return np.asarray(scaled.clip(-10, 10))
+
+
+def structural_channels(names: Sequence[str]) -> list[int]:
+    """Those of FLAIR, T1, T1CE and T2, since a map such as ADC need show no anatomy. Without any of them, all."""
+    return [channel for channel, name in enumerate(names) if name in GLIOMA_SEQUENCES] or list(range(len(names)))
 
 
 def cell_steps(brain: Mask, spacing_mm: Sequence[float]) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from omtseg.data.anatomy.contrast import check_contrast
 from omtseg.data.anatomy.copies import check_copies
 from omtseg.data.anatomy.extent import check_coverage, check_cut, check_size
 from omtseg.data.anatomy.findings import Finding, refuse_or_flag
-from omtseg.data.anatomy.lattice import Lattice, Mask, Values
+from omtseg.data.anatomy.lattice import Lattice, Mask, Values, structural_channels
 from omtseg.data.anatomy.skull import SKULL_REMEDY, has_skull
 
 
@@ -36,7 +36,7 @@ def check_scans(
 def _findings(
     names: tuple[str, ...], image: Values, brain: Mask, spacing_mm: tuple[float, ...], *, size_stated: bool
 ) -> Iterator[Finding]:
-    if has_skull(image, brain, spacing_mm):
+    if has_skull([image[channel] for channel in structural_channels(names)], brain, spacing_mm):
         yield Finding("a layer of bone lies under the surface, so the skull is still on", SKULL_REMEDY, names[:1], True)
         return
     lattice = Lattice.of(names, image, brain, spacing_mm)

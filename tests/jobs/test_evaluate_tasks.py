@@ -86,7 +86,7 @@ def test_pooled_references_are_summarised_where_they_have_the_region(tmp_path):
     save(tmp_path / "predicted", "brats2024")
     result = run(tmp_path, labels=None, prediction_labels="brats2024")
     assert dices(result.summary, "expected") == {"WT": 3, "TC": 3, "ET": 3, "RC": 1}
-    assert "RC (in 2 of 3 cases)" in result.notes[0]
+    assert "RC (in 2 of 3 cases)" in result.notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -68,19 +68,20 @@ def check(
     from omtseg.jobs.check import check
 
     checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities) if modalities else None)
+    regions = (region for entry in checked.entries for region in entry.summary.region_ml or ())
+    columns = {region: "brain_region_ml" if region == "brain" else f"{region}_ml" for region in regions}
     rows = [
         {
             **dict(entry.summary),
             "case": entry.files.name,
             "patient": entry.files.patient,
             "labels": (entry.summary.scheme or "?") if entry.summary.labelled else "none",
-            **{f"{region}_ml": ml for region, ml in (entry.summary.region_ml or {}).items()},
+            **{columns[region]: ml for region, ml in (entry.summary.region_ml or {}).items()},
             "status": printing.case_status(entry.summary),
         }
         for entry in checked.entries
     ]
-    volumes = dict.fromkeys(f"{region}_ml" for entry in checked.entries for region in entry.summary.region_ml or ())
-    printing.table(rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", *volumes, "status"))
+    printing.table(rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", *columns.values(), "status"))
     print(f"Sequences: {', '.join(checked.sequences)}.")
     for note in checked.notes:
         print(note)

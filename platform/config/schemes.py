@@ -74,6 +74,8 @@ def build_task(
         fault = error.errors()[0]
         if fault["type"] == "value_error":
             raise ValueError(str(fault["ctx"]["error"])) from None
+        if fault["type"] == "too_long":
+            raise ValueError(f"a task may have up to {fault['ctx']['max_length']} {fault['loc'][0]}") from None
         raise ValueError(f"{fault['input']!r:.80} cannot be among the {fault['loc'][0]}: {fault['msg']}") from None
 
 
@@ -127,9 +129,23 @@ def task_key(task: Task) -> dict[str, Any] | None:
     return task.learned() | {"classes": task.class_names, "absent": task.absent}
 
 
+def with_all_classes(task: Task, others: Iterable[Task] = ()) -> Task:
+    """Undo `Task.limited_to`. Lost regions come from the whole task, if that is built in or among `others`."""
+    if not task.absent:
+        return task
+    whole = [other for other in (*others, *SCHEMES.values()) if not other.absent and other.classes == task.classes]
+    regions = completed_regions(task.classes, task.regions)
+    rebuilt = task.model_copy(update={"absent": (), "regions": regions})
+    return min(whole, key=lambda other: (other.name != task.name, other.model_dump_json()), default=rebuilt)
+
+
 def pooled(tasks: Iterable[Task]) -> Task:
     """One task for labels of several schemes. Releases of BraTS pool, and so do schemes that differ only in values."""
-    distinct = sorted(set(tasks), key=lambda task: (-len(task.classes), task.name, task.written_values))
+    given = set(tasks)
+    distinct = sorted(
+        {with_all_classes(task, given) for task in given},
+        key=lambda task: (-len(task.classes), task.name, task.written_values, task.model_dump_json()),
+    )
     widest = distinct[0]
     if len(distinct) == 1:
         return widest

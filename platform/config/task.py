@@ -4,9 +4,11 @@ Inside the program a label is a uint8 *class index*: 0 is background, and i is `
 files store appear only where a file is read or written.
 """
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -16,7 +18,7 @@ from omtseg.errors import InputError
 Colour = tuple[int, int, int]
 
 MAX_CLASSES = 32
-MAX_REGIONS = 32
+MAX_REGIONS = 64
 MAX_VALUE = 65_535
 WHOLE_TUMOUR = "WT"
 
@@ -154,13 +156,21 @@ class Task(_Value):
     def shared_regions(self, other: "Task") -> dict[str, str]:
         """The regions that both tasks have, as this task's name and the other's.
 
-        Regions match by name. Two that each stand for the whole lesion match too, whatever they are called.
+        Regions of the same tissues match first, and then those of one name. Two that each stand for the whole lesion
+        match too, unless both list known tissues, which then differ.
         """
-        theirs = {name.casefold(): name for name in other.region_names}
-        shared = {name: theirs[name.casefold()] for name in self.region_names if name.casefold() in theirs}
-        own, others = self._whole_region(), other._whole_region()
-        if own and others and own not in shared and others not in shared.values():
-            shared[own] = others
+        own, theirs = self._tissues_by_region(), other._tissues_by_region()
+        wholes = (self._whole_region(), other._whole_region())
+        ranked = []
+        for pair in itertools.product(own, theirs):
+            tissues = own[pair[0]], theirs[pair[1]]
+            same_tissues, same_name = tissues[0] == tissues[1], pair[0].casefold() == pair[1].casefold()
+            if same_tissues or same_name or (pair == wholes and not set.union(*tissues) <= _TISSUE_NAMES.keys()):
+                ranked.append((not same_tissues, not same_name, pair))
+        shared: dict[str, str] = {}
+        for *_, (name, their_name) in sorted(ranked):
+            if their_name not in shared.values():
+                shared.setdefault(name, their_name)
         return {name: shared[name] for name in self.region_names if name in shared}
 
     def indices_in(self, other: "Task") -> tuple[int | None, ...]:
@@ -190,11 +200,15 @@ class Task(_Value):
             "absent": [tissue_named(name) for name in self.absent],
         }
 
+    def _tissues_by_region(self) -> dict[str, set[str]]:
+        return {region.name: set(map(tissue_named, region.classes)) for region in self.regions}
+
     def _whole_region(self) -> str | None:
         whole = (name for name in self.region_names if len(self.indices(name)) == len(self.classes))
         return WHOLE_TUMOUR if WHOLE_TUMOUR in self.region_names else next(whole, None)
 
 
+@lru_cache(maxsize=1024)
 def tissue_named(name: str) -> str:
     words = " ".join(re.split(r"[\s_/-]+", name.casefold().strip()))
     return next((tissue for tissue, pattern in _TISSUE_NAMES.items() if re.fullmatch(pattern, words)), words)

@@ -54,19 +54,23 @@ def read_case(
     *,
     with_labels: bool = False,
     working_mm: float = WORKING_MM,
+    surveyed: bool = False,
 ) -> Case:
     """Raises InputError for every fault that this case shows. The label file is opened only `with_labels`.
 
-    Scans much finer than `working_mm` are averaged down to about that size. With 0 they never are.
+    Scans much finer than `working_mm` are averaged down to about that size. With 0 they never are. Scans that are
+    `surveyed` have passed the checks by anatomy before, and get no `review_reasons`.
     """
     with _naming(files):
         case = _assemble(files, modalities, working_mm)
-        _check_distinct(case, files)
-        paths = {modality: files.scans[modality] for modality in modalities}
-        reasons = anatomy.check_scans(
-            case.image, case.brain, case.spacing_mm, paths, trust=files.trust, size_stated=_states_size(case.frame.grid)
-        )
-        case = replace(case, review_reasons=reasons)
+        if not surveyed:
+            _check_distinct(case, files)
+            paths = {modality: files.scans[modality] for modality in modalities}
+            stated = _states_size(case.frame.grid)
+            reasons = anatomy.check_scans(
+                case.image, case.brain, case.spacing_mm, paths, trust=files.trust, size_stated=stated
+            )
+            case = replace(case, review_reasons=reasons)
     return add_labels(case, files) if with_labels else case
 
 

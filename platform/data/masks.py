@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.config.schemes import SCHEMES, is_glioma
+from omtseg.config.schemes import SCHEMES, is_glioma, with_all_classes
 from omtseg.config.task import Task
 from omtseg.data import anatomy, images
 from omtseg.data.find.discovery import MaskFile, find_masks
@@ -150,7 +150,29 @@ def _choose_scheme(
         return given, False
     if noted.intact:
         return written, True
+    task, settled = _scheme_after_editing(file, values, noted, written, given, declared=declared)
+    if task is written and task != given:
+        return _with_added_classes(written, given, np.unique(np.rint(values[values != 0])).tolist()), settled
+    return task, settled
 
+
+def _with_added_classes(written: Task, given: Task | None, present: list[float]) -> Task | None:
+    """Values that the model never writes were added by hand, and its own task would merge or drop them."""
+    tissues = {kind.values[0]: kind.tissue for kind in written.classes if kind.name not in written.absent}
+    if set(present) <= tissues.keys() or (written.any_value and len(present) == 1):
+        return written
+    if written.any_value:
+        return given
+    if given and _fits(given, present):
+        theirs = {value: kind.tissue for kind in given.classes for value in kind.values}
+        if tissues.items() <= theirs.items():
+            return given
+    return with_all_classes(written)
+
+
+def _scheme_after_editing(
+    file: nifti.Nifti, values: NDArray[Any], noted: MaskNote, written: Task, given: Task | None, *, declared: bool
+) -> tuple[Task | None, bool]:
     present, counts = np.unique(np.rint(values[values != 0]), return_counts=True)
     releases = [task for task in SCHEMES.values() if is_glioma(task) and is_glioma(written)]
     # In this order, so that a tie goes to the scheme that the mask was written in.

@@ -79,6 +79,7 @@ def on_shared_regions(
     sets: list[list[CaseScores]] = [[] for _ in folders]
     not_predicted: dict[str, Counter[str]] = {folder.path: Counter() for folder in folders}
     not_in_truth: dict[str, Counter[str]] = {folder.path: Counter() for folder in folders}
+    renamed: dict[tuple[str, str, str], None] = {}
     for result in results:
         expected = result.job.truth.file.scheme
         truth = result.truth.task or (expected if expected and expected in true_tasks else usual)
@@ -88,11 +89,12 @@ def on_shared_regions(
             shared = {own: theirs for task in tasks for own, theirs in truth.shared_regions(task).items()}
             predicted = dict.fromkeys(region for task in tasks for region in task.region_names)
             regions = [region for region in regions if region in shared]
+            renamed |= {(own, it, folder.path): None for own, it in shared.items() if own.casefold() != it.casefold()}
             not_predicted[folder.path].update(region for region in truth.region_names if region not in shared)
             not_in_truth[folder.path].update(region for region in predicted if region not in shared.values())
         for cases, scored in zip(sets, result.predictions, strict=True):
             cases.append(scored.scores.on_regions(regions))
-    notes = []
+    notes = [f"The references' {own} is compared with the region {theirs} in {path}." for own, theirs, path in renamed]
     for path in not_predicted:
         notes += _left_out(not_predicted[path], len(results), f"the predictions in {path} have no such region")
         notes += _left_out(not_in_truth[path], len(results), f"the references have no such region to compare {path} on")

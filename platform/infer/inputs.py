@@ -52,6 +52,7 @@ def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = Fal
 
 
 def _case_name(path: str) -> str:
-    """The id in a file's name, or else the name of its folder."""
-    stem = names.image_stem(storage.name(path)) or storage.name(path)
-    return names.safe_name(names.parse_stem(stem).case or storage.name(storage.parent(path)))
+    """The id in a file's name, or else the name of its folder, after the patient's if it only names a visit."""
+    stem, folder = names.image_stem(storage.name(path)) or storage.name(path), storage.parent(path)
+    folders = [storage.parent(folder), folder] if names.is_visit(storage.name(folder)) else [folder]
+    return names.safe_name(names.parse_stem(stem).case or "_".join(map(storage.name, folders)))

@@ -3,6 +3,7 @@
 import gzip
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import nibabel
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from omtseg import storage
 from omtseg.config import layers
-from omtseg.config.schemes import GLIOMA
+from omtseg.config.schemes import GLIOMA, is_glioma
 from omtseg.config.sequences import sequence_order
 from omtseg.config.settings import Settings
 from omtseg.data.case import add_labels, read_case
@@ -66,6 +67,8 @@ def cube(
     case = read_case(files, sequences, working_mm=build_view(settings).working_mm)
     if files.label is not None:
         outputs.require([_CUBE_LABELS])
+        if segmenter and files.scheme is None and not is_glioma(segmenter.task):  # a glioma's values vary by release
+            files = replace(files, scheme=segmenter.task)
         try:
             case = add_labels(case, files)
         except InputError as error:

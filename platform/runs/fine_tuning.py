@@ -57,7 +57,9 @@ def fine_tuning_settings(run: Run, configuration: Configuration, model: ModelDes
 
 
 def fine_tuning_sequences(data: str, reading: ReadOptions, task: Task) -> tuple[str, ...]:
-    """The starting model's sequences, unless the data lack one of them or declare a further one."""
+    """The label file's sequences, or else the starting model's, unless the data lack one or declare a further one."""
+    if reading.task and reading.task.sequences:
+        return reading.task.sequences
     own = reading.find(data, None).sequences
     adds_one = bool(set(own) - {*task.sequences, *GLIOMA_SEQUENCES})
     return own if adds_one or not reading.find(data, task.sequences).cases else task.sequences

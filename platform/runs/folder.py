@@ -125,8 +125,13 @@ class Run:
         """What the user said about the files before holds until they say otherwise."""
         record = self.record()
         labels = record.get("labels")
+        earlier = Task.model_validate(labels) if isinstance(labels, dict) else None
+        if given.task and given.task.sequences and record.get("training") and (before := self.settings()):
+            begun = before.data.modalities or ()
+            if given.task.sequences not in (tuple(begun), earlier and earlier.sequences):
+                self.refuse({"sequences": (", ".join(begun), ", ".join(given.task.sequences))}, self.folder)
         return ReadOptions(
-            labels=given.task or (Task.model_validate(labels) if isinstance(labels, dict) else labels),
+            labels=given.task or earlier or labels,
             channels=given.channels or tuple(record.get("channels") or ()) or None,
             trust=given.trust,
         )

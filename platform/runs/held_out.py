@@ -61,6 +61,8 @@ class _Scoring(Segmenting):
         if self.figures:
             try:
                 OutputFolder(self.figures).write(figure_name(case.name), _picture(result))
+            except storage.StorageError:
+                raise
             except Exception as error:  # the scores stand without their picture
                 say(f"{case.name} has no picture: {explain(error)}")
         row: Row = {"case": case.name}
@@ -158,7 +160,7 @@ def _score_model(
     run, task = study.run, task_key(study.task)
     key = key_of(model.id, [(case.files.name, case.key) for case in cases], figures, *([task] if task else []))
     rows: list[Row] | None = run.read_rebuildable("scores", f"{key}.json")
-    if rows is None:
+    if rows is None or (figures and any(run.outputs.is_damaged(figure_name(case.files.name)) for case in cases)):
         if weights is not None:
             storage.write_bytes(storage.join(folder, model.weights), weights)
         job = _Scoring(

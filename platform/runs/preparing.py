@@ -100,7 +100,9 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
     phase, files = shard_set.phases[-1], shard.case.files
     try:
         with one_thread():
-            case = read_case(files, phase.task.sequences, with_labels=True, working_mm=phase.view.working_mm)
+            case = read_case(
+                files, phase.task.sequences, with_labels=True, working_mm=phase.view.working_mm, surveyed=True
+            )
             if version_of(files) != shard.case.version:
                 raise InputError("its files changed while the run was reading them. Run the command again.")
             case = relabelled(case, phase.task)

@@ -16,7 +16,8 @@ from omtseg.report import Status, recording
 from omtseg.report.progress import say
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
-from omtseg.runs.study import note, open_study, save_splits, with_sequences
+from omtseg.runs.stages import with_etag_names
+from omtseg.runs.study import note, open_study, save_splits, with_sequences, with_spacing
 from omtseg.storage.keys import key_of
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.search import Search
@@ -84,6 +85,7 @@ def tune(
         study = open_study(data, run, widest, reading, status, skip_bad=skip_bad)
         if not study.validation(None):
             raise InputError("A sweep compares validation scores, and no case is held out. Raise split.validation.")
+        study = with_etag_names(study, with_spacing(settings, study.training(None)))
         save_splits(study)
         run.remember(reading)
         key = key_of(

@@ -91,3 +91,33 @@ def test_the_page_of_settings_gives_each_one_as_the_code_does():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     rows = re.findall(r"^\| `[\w.*]+` \| .* \| .* \|$", page, re.MULTILINE)
     assert sorted(rows) == sorted(set(documented_rows()))
+
+
+@pytest.mark.parametrize(
+    ("classes", "other", "shared"),
+    [
+        (["cavity"], "brats2024", {"cavity": "RC"}),
+        (["cavity"], "brats2023", {}),
+        (["ET"], "brats2023", {"ET": "ET"}),
+        (["enhancing", "necrosis"], "brats2023", {"WT": "TC", "enhancing": "ET"}),
+        (["lesion"], "brats2023", {"lesion": "WT"}),
+        (["cavity"], "binary", {"cavity": "WT"}),
+    ],
+)
+def test_regions_are_matched_by_their_tissues_before_their_names(classes, other, shared):
+    mine = build_task("mine", {name: value for value, name in enumerate(classes, 1)})
+    assert mine.shared_regions(SCHEMES[other]) == shared
+    assert SCHEMES[other].shared_regions(mine) == {theirs: own for own, theirs in shared.items()}
+
+
+@pytest.mark.parametrize("whole", [SCHEMES["brats2024"], build_task("mine", {"oedema": 1, "x": 2, "y": 3})])
+def test_pooling_restores_the_classes_that_a_model_lacked(whole):
+    limited = whole.limited_to(["oedema"])
+    assert pooled([limited, whole]) == pooled([whole, limited]) == whole
+    assert not pooled([limited]).absent
+
+
+def test_a_task_has_up_to_32_classes():
+    assert len(build_task("many", {f"c{value}": value for value in range(1, 33)}).regions) == 33
+    with pytest.raises(ValueError, match="up to 32 classes"):
+        build_task("many", {f"c{value}": value for value in range(1, 34)})

@@ -102,3 +102,28 @@ def test_a_cavity_drawn_into_a_mask_of_three_tissues_is_read_as_one(tmp_path):
     voxels[:2, :2, :2] = 4
     nibabel.Nifti1Image(voxels, image.affine, image.header).to_filename(path)
     assert read_mask(str(path)).task == SCHEMES["brats2024"]
+
+
+SPLIT_CORE = build_task("split", {"swelling": 2, "core": 1, "rim": 4})
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "expected"),
+    [
+        (SCHEMES["brats2024"].limited_to(SCHEMES["brats2023"].class_names), None, SCHEMES["brats2024"]),
+        (SCHEMES["binary"], SCHEMES["brats2021"], SCHEMES["brats2021"]),
+        (build_task("joined", {"swelling": 2, "core": [1, 4]}), SPLIT_CORE, SPLIT_CORE),
+    ],
+)
+def test_a_class_that_an_expert_adds_to_a_prediction_is_kept(tmp_path, written, given, expected):
+    write_case(tmp_path)
+    case, path = read_only(tmp_path), tmp_path / "mask.nii.gz"
+    predicted = case.labels.clip(max=len(written.classes) - len(written.absent))
+    note = {"labels": written.name, "task": written.model_dump(mode="json"), "row": {}}
+    path.write_bytes(case.frame.encode(to_values(predicted, written), note))
+    assert read_mask(str(path), given).task == written
+    image = nibabel.load(path)
+    voxels = np.asanyarray(image.dataobj).copy()
+    voxels[:2, :2, :2] = 4
+    nibabel.Nifti1Image(voxels, image.affine, image.header).to_filename(path)
+    assert read_mask(str(path), given, trust=True).task == expected

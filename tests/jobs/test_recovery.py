@@ -8,10 +8,12 @@ import pytest
 from omtseg import storage
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
+from omtseg.jobs.clean import clean
 from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
 from omtseg.runs import checking
 from omtseg.runs.configuration import Configuration
+from omtseg.runs.study import Folds
 from omtseg.storage.tables import read_csv
 from omtseg.training import shards
 from omtseg.training.trainer import DivergedError, Trainer
@@ -169,3 +171,29 @@ def test_a_run_that_the_first_release_named_by_etags_stays_finished(phantoms, tm
     forbid_training(monkeypatch)
     assert train(data, str(tmp_path)) == first
     assert train(str(phantoms), str(tmp_path)) == first
+
+
+def test_a_finished_fold_keeps_the_runs_settings(phantoms, tmp_path):
+    arguments = (str(phantoms), str(tmp_path))
+    train(*arguments, tiny({"view.phases": 1}), folds=Folds(2, only=0))
+    with pytest.raises(InputError, match=r"train\.epochs was"):
+        train(*arguments, Configuration(overrides=["train.epochs=7"]), folds=Folds(only=1))
+
+
+def test_a_cut_figure_is_drawn_again(phantoms, run, monkeypatch):
+    before = contents(run, "figures/*")
+    assert before
+    for path, data in before.items():
+        path.write_bytes(cut(data))
+    forbid_training(monkeypatch)
+    train(str(phantoms), str(run))
+    assert contents(run, "figures/*") == before
+
+
+def test_clean_leaves_files_that_omtseg_did_not_write(run):
+    mine = [run / "cache" / name for name in ("notes.txt", "shards/mine.parquet", "checkpoints/mine.safetensors")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    assert clean(str(run)) > 0
+    assert all(path.exists() for path in mine)

@@ -241,3 +241,18 @@ def test_a_metastasis_with_two_sequences_and_two_labels(tmp_path):
     expected = [np.count_nonzero(inside) * voxel_ml for inside in (label.get_fdata(), label.get_fdata() == 1)]
     assert [float(cells["WT_ml"]), float(cells["TC_ml"])] == pytest.approx(expected, rel=1e-3)
     assert "ET_ml" not in cells
+
+
+def test_a_label_files_sequences_hold_in_fine_tuning_and_cannot_change_later(trained_run, tmp_path):
+    gliomas(tmp_path / "data", range(3))
+    label_file = tmp_path / "task.yaml"
+    label_file.write_text("sequences: [t1ce, flair]\nclasses: {brain: 2, core: [1, 4]}\n")
+    command = ("train", tmp_path / "data", tmp_path / "run", "--labels", label_file, "--init", trained_run / "model")
+    omtseg(*command, "--set", "net0.epochs=1", "--set", "train.epochs=1")
+    assert Segmenter.load(tmp_path / "run/model").task.sequences == ("t1ce", "flair")
+    assert {"brain_ml", "brain_region_ml"} <= set(omtseg("check", tmp_path / "data", "--labels", label_file).split())
+    omtseg("cube", next((tmp_path / "data").iterdir()), tmp_path / "cube", "--model", tmp_path / "run/model")
+    assert (tmp_path / "cube/cube_labels.nii.gz").exists()
+    label_file.write_text(label_file.read_text().replace("t1ce, flair", "t2"))
+    with pytest.raises(InputError, match="sequences was t1ce, flair and is now t2"):
+        omtseg(*command)

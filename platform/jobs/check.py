@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from omtseg.data.find.options import ReadOptions
-from omtseg.runs.checking import CheckedData, check_cases
+from omtseg.runs.cases.checking import CheckedData, check_cases
 
 
 def check(data: str, reading: ReadOptions = ReadOptions(), modalities: Sequence[str] | None = None) -> CheckedData:

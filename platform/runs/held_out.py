@@ -20,7 +20,7 @@ from omtseg.models.saved import ModelDescription, Scores
 from omtseg.report import figure_name
 from omtseg.report.figures import case_figure
 from omtseg.report.progress import say
-from omtseg.runs.checking import CheckedCase
+from omtseg.runs.cases.checking import CheckedCase
 from omtseg.runs.publishing import assemble
 from omtseg.runs.segmenting import Row, Segmenting
 from omtseg.runs.stages import Fold

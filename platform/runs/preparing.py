@@ -18,7 +18,7 @@ from omtseg.models.assembly import Network, loaded
 from omtseg.models.devices import one_thread
 from omtseg.models.phase import Phase
 from omtseg.report import Status
-from omtseg.runs.checking import CheckedCase, version_of
+from omtseg.runs.cases.checking import CheckedCase, version_of
 from omtseg.runs.folder import Run
 from omtseg.runs.keys import shards_key
 from omtseg.runs.study import note

@@ -22,12 +22,12 @@ from omtseg.models.saved import Member, group_name, ranked
 from omtseg.report import Status
 from omtseg.report.progress import say
 from omtseg.report.watching import watching
+from omtseg.runs.cases.survey_cache import keep_etag_names, possible_etag_names
 from omtseg.runs.keys import network_key
 from omtseg.runs.mending import mend_network
 from omtseg.runs.network_job import NetworkJob, Start
 from omtseg.runs.preparing import ShardSet, check_disk, missing_shards, remove_damaged
 from omtseg.runs.study import Study, listed
-from omtseg.runs.survey_cache import keep_etag_names, possible_etag_names
 from omtseg.storage.keys import key_of
 from omtseg.training.checkpoints import Checkpoints
 from omtseg.training.feed import Feed

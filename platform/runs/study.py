@@ -16,10 +16,10 @@ from omtseg.data.views import build_view
 from omtseg.errors import Failure, InputError
 from omtseg.report import Status
 from omtseg.report.progress import say
-from omtseg.runs.checking import CheckedCase, check_cases
+from omtseg.runs.cases.checking import CheckedCase, check_cases
+from omtseg.runs.cases.survey_cache import SurveyCache, etag_names
 from omtseg.runs.fine_tuning import StartingModel
 from omtseg.runs.folder import Run
-from omtseg.runs.survey_cache import SurveyCache, etag_names
 
 MOST_LISTED = 20
 

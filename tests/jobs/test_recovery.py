@@ -11,7 +11,7 @@ from omtseg.infer import Segmenter
 from omtseg.jobs.clean import clean
 from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
-from omtseg.runs import checking
+from omtseg.runs.cases import checking
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.study import Folds
 from omtseg.storage.tables import read_csv
@@ -108,8 +108,8 @@ def test_a_check_that_is_stopped_keeps_its_work(phantoms, tmp_path, monkeypatch)
         return survey_case(files, *rest)
 
     monkeypatch.setattr(checking, "survey_case", stopping)
-    monkeypatch.setattr("omtseg.runs.survey_cache.SAVE_SECONDS", 0)
-    monkeypatch.setattr("omtseg.runs.survey_cache._SAVING_SHARE", float("inf"))
+    monkeypatch.setattr("omtseg.runs.cases.survey_cache.SAVE_SECONDS", 0)
+    monkeypatch.setattr("omtseg.runs.cases.survey_cache._SAVING_SHARE", float("inf"))
     with pytest.raises(KeyboardInterrupt):
         prepare(str(phantoms), str(tmp_path), tiny())
     assert prepare(str(phantoms), str(tmp_path)) == []

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter, ValidationError
 
 from omtseg import storage
-from omtseg.runs.checking import CheckedCase, Surveyed
+from omtseg.runs.cases.checking import CheckedCase, Surveyed
 from omtseg.runs.folder import Run
 from omtseg.storage.keys import key_of
 

@@ -1,0 +1,1 @@
+"""A run's cases: checking each once, and remembering the result."""

@@ -4,9 +4,11 @@ Inside the program a label is a uint8 *class index*: 0 is background, and i is `
 files store appear only where a file is read or written.
 """
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -16,26 +18,39 @@ from omtseg.errors import InputError
 Colour = tuple[int, int, int]
 
 MAX_CLASSES = 32
-MAX_REGIONS = 32
+MAX_REGIONS = 64
 MAX_VALUE = 65_535
 WHOLE_TUMOUR = "WT"
 
 OEDEMA, NECROSIS, ENHANCING, CAVITY, CYST = "oedema", "non-enhancing core", "enhancing tumour", "cavity", "cyst"
 # The names under which people list the tissues that omtseg knows, in lower case and with single spaces.
+_ENHANCES = r"((gd|gadolinium|contrast) ?)?enhanc(ing|ed|ement)"
 _TISSUE_NAMES = {
-    OEDEMA: r"(peritumou?ral )?o?edema|ed|snfh|surrounding non ?enhancing flair hyperintensity",
-    NECROSIS: r"necrosis|(necrotic|(necrotic (and )?)?non ?enhancing)( tumou?r)?( core)?|ncr( net)?|netc?",
-    ENHANCING: r"((gd|contrast) )?enhancing( tumou?r| tissue| core)?|et",
-    CAVITY: r"(resection )?cavity|rc",
-    CYST: r"cyst|cystic component|cc",
+    OEDEMA: (
+        r"(peritumou?ral |vasogenic )?o?edema(tous( invaded| infiltrated)?( tissue)?)?|ed|snfh"
+        r"|surrounding non ?enhancing flair hyperintensity"
+    ),
+    NECROSIS: (
+        rf"necrosis|(necrotic|(necrotic (and )?)?no[nt] ?{_ENHANCES})( ?tumou?r)?( ?core)?|ncr( net)?|netc?|ncet"
+    ),
+    ENHANCING: rf"{_ENHANCES}( ?tumou?r| tissue| core)?|c?et",
+    CAVITY: r"((resection|surgical) ?)?cavity|rc",
+    CYST: r"cysts?|cystic( component)?|cc",
 }
+# Regions of a glioma, each under the tissue that no region inside it has.
+_REGION_NAMES = {
+    OEDEMA: r"whole( ?tumou?r)?|wt|(non ?enhancing )?(flair|t2( flair)?) (abnormality|hyperintensity)",
+    NECROSIS: r"(tumou?r ?)?core|tc",
+}
+_FILLER = r"\d+|the|and|area|component|label|mask|part|portion|region|roi|seg|segment(ation)?|volume|final|manual"
+_MAX_NAME_CHARACTERS = 80
 
 
 class _Value(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-Name = Annotated[str, Field(min_length=1, max_length=80, pattern=r"^[^\x00-\x1f]*$")]
+Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME_CHARACTERS, pattern=r"^[^\x00-\x1f]*$")]
 
 
 class LabelClass(_Value):
@@ -141,13 +156,21 @@ class Task(_Value):
     def shared_regions(self, other: "Task") -> dict[str, str]:
         """The regions that both tasks have, as this task's name and the other's.
 
-        Regions match by name. Two that each stand for the whole lesion match too, whatever they are called.
+        Regions of the same tissues match first, and then those of one name. Two that each stand for the whole lesion
+        match too, unless both list known tissues, which then differ.
         """
-        theirs = {name.casefold(): name for name in other.region_names}
-        shared = {name: theirs[name.casefold()] for name in self.region_names if name.casefold() in theirs}
-        own, others = self._whole_region(), other._whole_region()
-        if own and others and own not in shared and others not in shared.values():
-            shared[own] = others
+        own, theirs = self._tissues_by_region(), other._tissues_by_region()
+        wholes = (self._whole_region(), other._whole_region())
+        ranked = []
+        for pair in itertools.product(own, theirs):
+            tissues = own[pair[0]], theirs[pair[1]]
+            same_tissues, same_name = tissues[0] == tissues[1], pair[0].casefold() == pair[1].casefold()
+            if same_tissues or same_name or (pair == wholes and not set.union(*tissues) <= _TISSUE_NAMES.keys()):
+                ranked.append((not same_tissues, not same_name, pair))
+        shared: dict[str, str] = {}
+        for *_, (name, their_name) in sorted(ranked):
+            if their_name not in shared.values():
+                shared.setdefault(name, their_name)
         return {name: shared[name] for name in self.region_names if name in shared}
 
     def indices_in(self, other: "Task") -> tuple[int | None, ...]:
@@ -177,14 +200,47 @@ class Task(_Value):
             "absent": [tissue_named(name) for name in self.absent],
         }
 
+    def _tissues_by_region(self) -> dict[str, set[str]]:
+        return {region.name: set(map(tissue_named, region.classes)) for region in self.regions}
+
     def _whole_region(self) -> str | None:
         whole = (name for name in self.region_names if len(self.indices(name)) == len(self.classes))
         return WHOLE_TUMOUR if WHOLE_TUMOUR in self.region_names else next(whole, None)
 
 
+@lru_cache(maxsize=1024)
 def tissue_named(name: str) -> str:
     words = " ".join(re.split(r"[\s_/-]+", name.casefold().strip()))
     return next((tissue for tissue, pattern in _TISSUE_NAMES.items() if re.fullmatch(pattern, words)), words)
+
+
+def glioma_tissue_named(name: str) -> str | None:
+    """The tissue that a whole name stands for in a glioma. That of a region is the one which no region inside it has.
+
+    Filler words and synonyms may be added. Any other word could change the meaning, and makes the name unknown.
+
+    Example:
+        >>> [glioma_tissue_named(name) for name in ("Edema region (ED)", "tumor core", "enhancing, no necrosis")]
+        ['oedema', 'non-enhancing core', None]
+    """
+    if len(name) > _MAX_NAME_CHARACTERS:
+        return None
+    words = _telling_words(name)
+    for tissue, pattern in (*_TISSUE_NAMES.items(), *_REGION_NAMES.items()):
+        if re.fullmatch(rf"(tumou?r )?(({pattern}) )+(tumou?r |tissue )?", f"{words} "):
+            return tissue
+    return None
+
+
+def mentions_glioma_tissue(name: str) -> bool:
+    """Whether any words of `name` are those of a tissue or a region, whatever the rest makes of them."""
+    any_name = "|".join((*_TISSUE_NAMES.values(), *_REGION_NAMES.values()))
+    return bool(re.search(rf"\b({any_name})\b|enhanc|necro|edem", _telling_words(name)))
+
+
+def _telling_words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[a-zA-Z]{2})(?=\d)", " ", name)  # as in WholeTumor2
+    return " ".join(word for word in re.findall(r"[^\W_]+", spaced.casefold()) if not re.fullmatch(_FILLER, word))
 
 
 def completed_regions(classes: Sequence[LabelClass], regions: Sequence[Region]) -> tuple[Region, ...]:

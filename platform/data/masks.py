@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.config.schemes import SCHEMES, is_glioma
+from omtseg.config.schemes import SCHEMES, is_glioma, with_all_classes
 from omtseg.config.task import Task
 from omtseg.data import anatomy, images
 from omtseg.data.find.discovery import MaskFile, find_masks
@@ -19,7 +19,17 @@ from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box, bounding_box
 
-__all__ = ["Mask", "MaskFile", "find_masks", "label_values", "mask_of", "read_mask", "read_note", "stated_scheme"]
+__all__ = [
+    "Mask",
+    "MaskFile",
+    "find_masks",
+    "label_values",
+    "mask_of",
+    "own_prediction",
+    "read_mask",
+    "read_note",
+    "stated_scheme",
+]
 
 _SAME_VOLUMES_ML = 0.005  # a note's volumes are rounded to 0.001 mL
 
@@ -32,6 +42,11 @@ class Mask:
     note: dict[str, Any] | None  # of a mask that omtseg wrote, even if it has been edited
     edited: bool = False  # since omtseg wrote it
     states_scheme: bool = False  # the file itself settles `task`
+
+    @property
+    def is_prediction(self) -> bool:
+        """Whether it is still just as omtseg predicted it."""
+        return self.note is not None and not self.edited
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
@@ -48,12 +63,17 @@ def read_mask(
     *,
     trust: bool = False,
     declared: bool = False,
+    shared: bool = False,
     case: str | None = None,
     row: Mapping[str, Any] | None = None,
 ) -> Mask:
-    """Read a label map. `case` and `row` help `find_note`, and the other arguments are those of `mask_of`."""
+    """Read a label map. `case` and `row` help `find_note`, and most other arguments are those of `mask_of`.
+
+    A declaration that is `shared` with other files may have been meant for those, so it overrides no note.
+    """
     file = images.read(path, scheme)
-    return mask_of(file, find_note(file, case, row), scheme, trust=trust, declared=declared)
+    noted = find_note(file, case, row)
+    return mask_of(file, noted, scheme, trust=trust, declared=declared and not (shared and noted))
 
 
 def mask_of(
@@ -103,9 +123,20 @@ def label_values(file: nifti.Nifti, grid: Grid) -> tuple[Box, NDArray[Any]]:
     return box, np.ascontiguousarray(values[box])
 
 
-def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: Task | None) -> Task | None:
-    """The scheme that the file itself states, or else `given`. A note outlives edits, so it is checked first."""
-    return _choose_scheme(file, values, find_note(file), given, declared=False)[0]
+def stated_scheme(file: nifti.Nifti, values: NDArray[Any], given: Task | None, *, trust: bool) -> Task | None:
+    """The scheme that a label file itself states, or else `given`. Without `trust`, a prediction is refused."""
+    noted = find_note(file)
+    if noted and noted.intact and not trust:
+        raise own_prediction(file.path)
+    return _choose_scheme(file, values, noted, given, declared=False)[0]
+
+
+def own_prediction(path: str) -> InputError:
+    """The refusal of an uncorrected prediction as a label or a reference."""
+    return InputError(
+        f"{path} is a mask that omtseg predicted, and nobody has corrected it, so it is not the truth. "
+        "Move it out of the data set. If you mean to use a model's masks as labels, add --trust-names."
+    )
 
 
 def _choose_scheme(
@@ -119,7 +150,29 @@ def _choose_scheme(
         return given, False
     if noted.intact:
         return written, True
+    task, settled = _scheme_after_editing(file, values, noted, written, given, declared=declared)
+    if task is written and task != given:
+        return _with_added_classes(written, given, np.unique(np.rint(values[values != 0])).tolist()), settled
+    return task, settled
 
+
+def _with_added_classes(written: Task, given: Task | None, present: list[float]) -> Task | None:
+    """Values that the model never writes were added by hand, and its own task would merge or drop them."""
+    tissues = {kind.values[0]: kind.tissue for kind in written.classes if kind.name not in written.absent}
+    if set(present) <= tissues.keys() or (written.any_value and len(present) == 1):
+        return written
+    if written.any_value:
+        return given
+    if given and _fits(given, present):
+        theirs = {value: kind.tissue for kind in given.classes for value in kind.values}
+        if tissues.items() <= theirs.items():
+            return given
+    return with_all_classes(written)
+
+
+def _scheme_after_editing(
+    file: nifti.Nifti, values: NDArray[Any], noted: MaskNote, written: Task, given: Task | None, *, declared: bool
+) -> tuple[Task | None, bool]:
     present, counts = np.unique(np.rint(values[values != 0]), return_counts=True)
     releases = [task for task in SCHEMES.values() if is_glioma(task) and is_glioma(written)]
     # In this order, so that a tie goes to the scheme that the mask was written in.

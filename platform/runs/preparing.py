@@ -20,7 +20,7 @@ from omtseg.models.assembly import Network, loaded
 from omtseg.models.devices import one_thread
 from omtseg.models.phase import Phase
 from omtseg.report import Status
-from omtseg.runs.checking import CheckedCase, version_of
+from omtseg.runs.cases.checking import CheckedCase, version_of
 from omtseg.runs.folder import Run
 from omtseg.runs.keys import shards_key
 from omtseg.runs.study import note
@@ -102,7 +102,9 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
     phase, files = shard_set.phases[-1], shard.case.files
     try:
         with one_thread():
-            case = read_case(files, phase.task.sequences, with_labels=True, working_mm=phase.view.working_mm)
+            case = read_case(
+                files, phase.task.sequences, with_labels=True, working_mm=phase.view.working_mm, surveyed=True
+            )
             if version_of(files) != shard.case.version:
                 raise InputError("its files changed while the run was reading them. Run the command again.")
             case = relabelled(case, phase.task)

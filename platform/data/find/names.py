@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -17,10 +17,14 @@ OTHER = "other"  # an image that is certainly neither a sequence of ours nor a l
 UNNAMED = "unnamed"  # a file whose name gives no sequence: a 4D scan, or a prediction
 SKIPPED = "-"  # a channel that is not read
 
+# Other sequences that are common enough to be recognised where nothing declares them.
+COMMON_SEQUENCES = ("adc", "asl", "cbf", "cbv", "ct", "dwi", "fa", "pd", "pet", "rcbv", "swi", "t2s", "t2star")
+
 _SEPARATORS = "-_. "
+_FSL_FAST = r"pveseg|pve_\d|mixeltype"  # maps of healthy tissue, named after their scan
 _WORDS = {
     **SPELLINGS,
-    OTHER: rf"(?:brain|bet|head|parenchyma){GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?",
+    OTHER: rf"(?:brain|bet|head|parenchyma){GAP}?(?:mask|seg(?:mentation)?)|prob(?:s|ability|abilities)?|{_FSL_FAST}",
     LABEL: (
         rf"(?:tumou?r{GAP}?)?(?:d?seg|segm|segs|segmentations?|labels?)|gt|(?:ground{GAP}?)?truth"
         r"|automated(?:_approx)?_segm|glistrboost|braintumormask"  # UPenn-GBM, TCGA and CaPTk
@@ -37,7 +41,7 @@ _LABEL_HINT = re.compile(
 )
 _NOT_TUMOUR = re.compile(
     r"(?:brain|bet|head|skull|parenchyma|tissue|ventricles?)[-_. ]?(?:mask|seg)"
-    r"|(?<![a-z])(?:prob|pred)|(?<![a-z])(?:[gw]m|csf)(?![a-z])",
+    rf"|{_FSL_FAST}|(?<![a-z])(?:prob|pred)|(?<![a-z])(?:[gw]m|csf)(?![a-z])",
     re.IGNORECASE,
 )
 # Words that say how a file was made, and not whose it is.
@@ -176,6 +180,27 @@ def parse_channels(channels: str | Sequence[str]) -> tuple[str, ...]:
             "as in --channels flair,t1,t1ce,t2, with - for a channel to skip."
         )
     return order
+
+
+def refuse_misspelt(channels: Sequence[str], declared: Collection[str]) -> None:
+    """Refuse a channel that is one slip from one of the usual four, if that is missing and nothing declares it."""
+    missing = [name for name in GLIOMA_SEQUENCES if name not in channels]
+    for channel in channels:
+        if channel in (*GLIOMA_SEQUENCES, *COMMON_SEQUENCES, "t2*", *declared):
+            continue
+        if meant := [name for name in missing if _is_one_slip(channel, name)]:
+            raise InputError(
+                f"--channels names {channel}, which is no known sequence. Did you mean {' or '.join(meant)}? "
+                f"If {channel} is right, list it under `sequences` in a file for --labels."
+            )
+
+
+def _is_one_slip(typed: str, meant: str) -> bool:
+    """Whether one character was added, left out or replaced, or two neighbours were swapped."""
+    while typed and typed[:1] == meant[:1]:
+        typed, meant = typed[1:], meant[1:]
+    swapped = typed[:2][::-1] + typed[2:]
+    return meant in (typed[1:], swapped) or meant[1:] in (typed, typed[1:])
 
 
 def is_visit(folder: str) -> bool:

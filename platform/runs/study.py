@@ -228,7 +228,7 @@ def with_shared_batches(settings: Settings, workers: int) -> Settings:
 
     The epochs stay, so a network sees as many samples, in fewer and larger steps.
     """
-    changes = {}
+    changes: dict[str, float] = {}
     for section, schedule in (("net0", settings.net0), ("train", settings.train)):
         if (batch := math.ceil(schedule.batch / workers) * workers) != schedule.batch:
             rate = float(f"{schedule.learning_rate * math.sqrt(batch / schedule.batch):.4g}")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Coordinates = NDArray[np.float32]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, nogil=True, fastmath=True)
 def trilinear(image: NDArray[Any], x: Coordinates, y: Coordinates, z: Coordinates) -> NDArray[np.float32]:
     """(N, C) from (I, J, K, C) at N points. Voxels outside the image count as zero."""
     rows, columns, slices, channels = image.shape
@@ -38,7 +38,7 @@ def trilinear(image: NDArray[Any], x: Coordinates, y: Coordinates, z: Coordinate
     return sampled
 
 
-@numba.njit(cache=True, nogil=True)  # type: ignore[untyped-decorator]
+@numba.njit(cache=True, nogil=True)
 def nearest(labels: NDArray[np.uint8], x: Coordinates, y: Coordinates, z: Coordinates) -> NDArray[np.uint8]:
     """(N,) from (I, J, K) at N points, and zero outside it."""
     rows, columns, slices = labels.shape

@@ -113,7 +113,8 @@ class _Reports:
 
         if self.waiting is not None:
             ray.train.report(self.waiting)
-            self.waiting, self.sent_at = None, self.waiting["seconds"]
+            self.sent_at = self.waiting["seconds"]
+            self.waiting = None
 
 
 _reports = _Reports()  # a worker's process trains one network
@@ -180,7 +181,8 @@ def _launch_once(work: WorkerFunction, workers: Workers, name: str, at_once: int
             name=f"omtseg-{name}-{uuid.uuid4().hex[:6]}",
             storage_path=scratch,
             # Every retry is ours, so that each one looks again at what the cluster can hold.
-            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            # mypy takes the name for that of Ray Train's first version.
+            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),  # type: ignore[call-arg]
         )
         # A closure reaches only the workers. A config would make the controller import PyTorch too.
         TorchTrainer(

@@ -20,6 +20,8 @@ from omtseg.config.settings import Settings
 from omtseg.errors import InputError
 from omtseg.report.progress import say
 
+UPLOAD_SECONDS = 60  # the longest that a finished network waits for W&B
+
 
 def check_tracker(settings: Settings, run_folder: str) -> None:
     """Refuse a tracker that is not installed, or that cannot be set up."""
@@ -50,7 +52,8 @@ def _callback(tracker: str, run_name: str) -> Any:
     destination = {option: os.environ[name] for option, name in variables.items() if name in os.environ}
     # The actor's machine is not the one that trains, so its description and its load would mislead.
     settings = {**destination, "x_disable_meta": True, "x_disable_stats": True}
-    return WandbLoggerCallback(project=os.environ.get("WANDB_PROJECT", "omtseg"), settings=settings)
+    project = os.environ.get("WANDB_PROJECT", "omtseg")
+    return WandbLoggerCallback(project=project, settings=settings, upload_timeout=UPLOAD_SECONDS)
 
 
 @dataclass(eq=False)

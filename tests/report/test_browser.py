@@ -136,4 +136,4 @@ def test_a_sweep_lists_the_best_trial_first(show):
     assert column(page, "trials", 1) == [str(index) for index in range(11, -1, -1)]
     assert float(column(page, "trials", 5)[0]) == 1e-5
     legend = page.locator("#curves .legend li").all_text_contents()
-    assert (legend[0], legend[-1]) == ("trial 11", "and 2 more in history.csv")
+    assert (legend[0], legend[-1]) == ("trial 11 (train.rate=1e-05)", "and 2 more in history.csv")

@@ -3,51 +3,48 @@
 waiting     the share of a `cpu` training, on Ray Train, that is spent waiting for data
 throughput  prepare and predict through Ray Data, against a plain pool of as many processes on the same functions
 scaling     time per case and peak memory for 100 and 1,000 small phantoms
-costs       one core's seconds for each step of the `gpu` preset, without Ray. Give it 1 mm cases, and run it alone
+driver      the driver's CPU and memory in `predict` of small phantoms, on CPUs and on a GPU that is only pretended
+pool        `predict` of small phantoms through Ray Data, against a plain pool
+costs       one core's seconds before and after a GPU's actor, and the bytes between them. Give it 1 mm cases
 
-These are wall times, so the machine must be otherwise idle. Starting Ray is timed once, and left out of the rest.
+All but `driver` and `costs` give wall times, so the machine must be otherwise idle. Starting Ray is left out of them.
 """
 
 import argparse
 import multiprocessing
 import os
+import pickle
 import tempfile
 import threading
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from statistics import fmean
 from unittest.mock import patch
 
 from omtseg.config.process import PROCESS_SETTINGS
-from omtseg.config.schemes import GLIOMA
-from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.models.phase import phases_of
 
 os.environ.update(PROCESS_SETTINGS)  # before PyTorch loads, as the command line does
 
+import psutil
 import torch
 
 from benchmarks.measuring import tree_bytes
 from omtseg import storage
-from omtseg.cluster import connection, fanout
+from omtseg.cluster import connection, fanout, machine
 from omtseg.config import layers
-from omtseg.data.case import read_case, relabelled
 from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import write_phantoms
-from omtseg.data.scan import Scan
 from omtseg.jobs.predict import predict
 from omtseg.jobs.prepare import prepare
 from omtseg.jobs.train import train
-from omtseg.models.assembly import Network
-from omtseg.report.figures import case_figure
+from omtseg.models.saved import read_description
 from omtseg.runs.configuration import Configuration
+from omtseg.runs.segmenting import Segmenting
 from omtseg.storage.tables import read_csv
-from omtseg.training import shards
-from omtseg.training.samples import training_sample, variants
 
-PARTS = ("waiting", "throughput", "scaling", "costs")
-TARGET_THROUGHPUT, TARGET_WAIT, TARGET_GROWTH = 0.85, 0.10, 1.15
+PARTS = ("waiting", "throughput", "scaling", "driver", "pool", "costs")
+TARGET_THROUGHPUT, TARGET_WAIT, TARGET_GROWTH, TARGET_DRIVER_MS = 0.90, 0.10, 1.15, 2.0
 SMALL = {"omt.size": 16, "network.widths": [8, 8, 16], "view.copies": 1, "predict.orientations": 1, "predict.maps": 1}
 
 
@@ -98,11 +95,14 @@ def streaming_by(stream):
         yield spent
 
 
-def throughput(data, few, count, model, scratch):
-    jobs = {
-        "prepare": lambda cases, out: prepare(cases, out, Configuration("cpu")),
-        "predict": lambda cases, out: predict(model, cases, out, device="cpu"),
+def jobs_of(model, overrides):
+    return {
+        "prepare": lambda data, out: prepare(data, out, Configuration("cpu", overrides=overrides)),
+        "predict": lambda data, out: predict(model, data, out, device="cpu"),
     }
+
+
+def throughput(jobs, data, few, count, scratch):
     with multiprocessing.get_context("spawn").Pool(connection.slots(1), torch.set_num_threads, [1]) as pool:
         ways = {"plain": lambda steps, items, *_, **__: pool.imap_unordered(steps[0].function, items)}
         ways["Ray"] = fanout.stream
@@ -110,9 +110,9 @@ def throughput(data, few, count, model, scratch):
             rates = {}
             for way, stream in ways.items():
                 with streaming_by(stream) as spent:
-                    job(few, storage.join(scratch, f"{name}-{way}-warm"))  # both pay for their imports here
+                    job(few, storage.join(scratch, f"{name}-{way}-{count}-warm"))  # both pay for their imports here
                     spent.clear()
-                    job(data, storage.join(scratch, f"{name}-{way}"))
+                    job(data, storage.join(scratch, f"{name}-{way}-{count}"))
                 rates[way] = count / sum(spent)
             ratio = rates["Ray"] / rates["plain"]
             print(
@@ -139,7 +139,8 @@ def peak_memory():
     thread.join()
 
 
-def scaling(counts, scratch):
+def small_phantoms(counts, scratch):
+    """A model for them, and data sets by their size. The first, of 8, serves to warm the workers."""
     write_phantoms(
         everything := storage.join(scratch, "phantoms"), max(counts), shape=(24, 28, 24), spacing_mm=(6,) * 3
     )
@@ -148,10 +149,11 @@ def scaling(counts, scratch):
     with patch.dict(os.environ, {connection.NO_RAY: "1"}):
         short = {"net0.epochs": 10, "train.epochs": 10, "train.keep_best": 1}
         model = train(sets[8], storage.join(scratch, "small"), Configuration("cpu", overrides=SMALL | short)).model
-    jobs = {
-        "prepare": lambda data, out: prepare(data, out, Configuration("cpu", overrides=SMALL)),
-        "predict": lambda data, out: predict(model, data, out, device="cpu"),
-    }
+    return model, sets
+
+
+def scaling(jobs, sets, scratch):
+    counts = list(sets)[1:]
     for name, job in jobs.items():
         figures = []
         for count, data in sets.items():  # the first only warms the workers
@@ -164,55 +166,53 @@ def scaling(counts, scratch):
         print(f"{name}: neither grows by over {TARGET_GROWTH - 1:.0%} {verdict(growth <= TARGET_GROWTH)}")
 
 
-def costs(cases, scratch):
-    """The expert's mask stands in for Net0's, and the network's weights are random. Neither changes the work."""
+def driver(model, sets, scratch):
+    """Counts all of `predict` in this process: finding the cases, scheduling them, the table and the report."""
+    for way in ("CPUs", "a pretended GPU"):
+        for count, data in sets.items():
+            with streaming_by(fanout.stream), patch.object(connection, "wants_gpu", return_value=way != "CPUs"):
+                started = time.process_time()
+                predict(model, data, storage.join(scratch, f"driver-{way}-{count}"), device="cpu")
+                each_ms = 1000 * (time.process_time() - started) / count
+            if count > min(sets):
+                held_mb, met = psutil.Process().memory_info().rss / 1e6, verdict(each_ms <= TARGET_DRIVER_MS)
+                print(
+                    f"{count} phantoms on {way}: the driver holds {held_mb:.0f} MB, "
+                    f"and takes {each_ms:.2f} ms a case: at most {TARGET_DRIVER_MS:.0f} {met}"
+                )
+
+
+def costs(data, scratch):
+    """A briefly trained, narrow network with the `gpu` preset's cube stands in. Only the actor's work depends on it."""
     torch.set_num_threads(1)
-    settings = layers.preset("gpu")
-    net0, last = phases_of(settings, GLIOMA.with_sequences(GLIOMA_SEQUENCES))
-    network = Network(last).eval()
-    shard, spent = storage.join(scratch, "shard.parquet"), defaultdict(list)
+    spent = defaultdict(list)
 
-    @contextmanager
-    def timed(name):
-        started = time.process_time()
-        yield
-        spent[name].append(time.process_time() - started)
+    def in_this_process(steps, items, *_, **__):
+        for value in [items[0], *items]:  # the first only warms up
+            sent, first = pickle.dumps(value), not spent
+            for name, step in zip(("read", "actor", "write"), steps, strict=True):
+                started = time.process_time()
+                sent = pickle.dumps(step.function(pickle.loads(sent)), pickle.HIGHEST_PROTOCOL)
+                spent[f"{name}, CPU seconds"].append(time.process_time() - started)
+                spent[f"{name}, MB to the store"].append(len(sent) / 1e6)
+                if first and name == "actor":
+                    break  # or its mask would be found, and the case not done again
+            if not first:
+                yield pickle.loads(sent)
 
-    for files in [cases[0], *cases]:  # the first only warms up
-        with timed("read a case"):
-            case = relabelled(read_case(files, with_labels=True), last.task)
-            scan = Scan.of(case, settings.data.scaling, "cpu")
-        labels = torch.from_numpy(case.labels)
-        with timed("phase I cube"):
-            training_sample(net0, scan, labels, None, settings.net0.gammas[0], None)
-        with timed("phase II cube"):
-            sample = training_sample(last, scan, labels, (labels > 0).float(), settings.omt.predict_gamma, None)
-        with timed("store a cube"):
-            shards.write_shard(shard, [(1.0, sample)])
-        with timed("load a cube"):
-            shards.read_sample(shard, 0)
-        with timed("network pass"):
-            probabilities = network.probabilities(sample["image"].movedim(-1, 0)[None])[0]
-        placement = last.view.place(scan, labels > 0, settings.omt.predict_gamma)
-        with timed("carry back"):
-            placement.to_brain(probabilities)
-        with timed("mask and picture"):
-            case.frame.encode(case.labels, {})
-            case_figure(case.image[0], case.spacing_mm, last.task, case.labels)
-        spent["MB a cube"].append(os.path.getsize(shard) / 1e6)
-    unit = {name: fmean(values[1:]) for name, values in spent.items()}
-    for name, value in unit.items():
-        print(f"{name:20}{value:8.2f}")
-
-    first, second = len(variants(net0)), len(variants(last))
-    locate = unit["phase I cube"] + unit["carry back"]
-    preparing = 3 * unit["read a case"] + first * unit["phase I cube"] + locate + unit["network pass"]
-    preparing += second * unit["phase II cube"] + (first + second) * unit["store a cube"]
-    predicting = unit["read a case"] + locate + unit["mask and picture"]
-    predicting += settings.predict.maps * (unit["phase II cube"] + unit["carry back"])
-    passes = 1 + settings.predict.checkpoints * settings.predict.orientations * settings.predict.maps
-    print(f"Training: {preparing:.1f} core-seconds and {(first + second) * unit['MB a cube']:.0f} MB of shards a case")
-    print(f"Prediction: {predicting:.1f} core-seconds and {passes} network passes a case")
+    write_phantoms(phantoms := storage.join(scratch, "costs-phantoms"), 6)
+    short = SMALL | {"net0.epochs": 30, "train.epochs": 30, "train.keep_best": 1}
+    with patch.dict(os.environ, {connection.NO_RAY: "1"}):
+        model = train(phantoms, storage.join(scratch, "costs-run"), Configuration("cpu", overrides=short)).model
+    description = read_description(model)
+    settings = layers.apply(description.settings, {"omt.size": layers.preset("gpu").omt.size})
+    with (
+        patch("omtseg.jobs.predict.describe", return_value=description.model_copy(update={"settings": settings})),
+        patch.object(Segmenting, "rows", lambda job, cases, _: in_this_process(job.gpu_steps(), cases)),
+    ):
+        count = len(predict(model, data, storage.join(scratch, "costs"), device="cpu"))
+    for name, values in spent.items():
+        print(f"{name:28}{fmean(values[-count:]):8.2f}, at most {max(values[-count:]):.2f}")
 
 
 def main():
@@ -224,19 +224,29 @@ def main():
     parser.add_argument("--phantoms", type=int, nargs=2, default=(100, 1000))
     arguments = parser.parse_args()
     cases = find_cases(storage.absolute(arguments.data)).cases[: arguments.cases]
+    parts = set(arguments.parts)
     with tempfile.TemporaryDirectory() as scratch:
-        if set(arguments.parts) - {"costs"}:
-            print(f"Ray started in {seconds_of(connection.connect):.1f} s, with {connection.slots(1)} CPUs")
-        if "scaling" in arguments.parts:  # first, before larger cubes have grown the workers
-            scaling(arguments.phantoms, scratch)
+        if parts - {"costs"}:
+            pretending = patch.object(machine, "gpus", return_value=(1, {})) if "driver" in parts else nullcontext()
+            with pretending:
+                print(f"Ray started in {seconds_of(connection.connect):.1f} s, with {connection.slots(1)} CPUs")
+        if parts & {"scaling", "driver", "pool"}:  # first, before larger cubes have grown the workers
+            model, sets = small_phantoms(arguments.phantoms, scratch)
+            jobs = jobs_of(model, SMALL)
+        if "driver" in parts:
+            driver(model, sets, scratch)
+        if "scaling" in parts:
+            scaling(jobs, sets, scratch)
+        if "pool" in parts:
+            throughput({"predict": jobs["predict"]}, sets[max(sets)], sets[min(sets)], max(sets), scratch)
         few, run = linked(cases[:8], storage.join(scratch, "few")), storage.join(scratch, "run")
-        if {"waiting", "throughput"} & set(arguments.parts):
+        data = linked(cases, storage.join(scratch, "data"))
+        if parts & {"waiting", "throughput"}:
             waiting(few, run, arguments.seconds)
-        if "throughput" in arguments.parts:
-            data = linked(cases, storage.join(scratch, "data"))
-            throughput(data, few, len(cases), storage.join(run, "model"), scratch)
-        if "costs" in arguments.parts:
-            costs(cases, scratch)
+        if "throughput" in parts:
+            throughput(jobs_of(storage.join(run, "model"), {}), data, few, len(cases), scratch)
+        if "costs" in parts:
+            costs(data, scratch)
 
 
 if __name__ == "__main__":

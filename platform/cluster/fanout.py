@@ -1,15 +1,16 @@
 """Run a function on many items: through Ray Data, or in this process when starting Ray would cost more."""
 
 import pickle
+import random
+import time
 import traceback
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, TypeVar
 
-from omtseg.cluster import connection
+from omtseg.cluster import connection, failed_tasks
 from omtseg.cluster.machine import FULL_FOLDER_REMEDY
 from omtseg.errors import OmtsegError
 from omtseg.report.progress import progress
@@ -21,17 +22,22 @@ Result = TypeVar("Result")
 RAY_PAYS_FROM_SECONDS = 25.0  # of work; starting Ray and its workers costs about ten
 RUNNING_RAY_PAYS_FROM_SECONDS = 4.0
 TASK_SECONDS = 10.0  # a CPU idles for about 0.15 s between two tasks
-WORKER_DEATHS = 3  # before an item is given up
+SHORTEST_TASK_SECONDS = 0.3
+GPU_TASK_ITEMS = 6  # they lie in Ray's store together, and share what a task costs the driver
+TIMED_ITEMS = 3  # on each CPU, before the tasks of a long job are sized. The first only warms the worker
+LONG_JOB_ITEMS = 40  # for each CPU
+MOST_OVERESTIMATE = 30  # of an item's seconds. The few that were timed may have had nothing to do
+WORKER_DEATHS = 3  # with an item alone in its task, before it is given up
 LOST = "the worker died each time that it took this case, most likely for lack of memory. Give the workers more."
 SAME_SOFTWARE = connection.SAME_SOFTWARE
 
 
 @dataclass(frozen=True)
 class Step:
-    """One stage of a stream. With `gpus`, it runs in actors that each hold that share of a GPU."""
+    """One stage of a stream. It runs in CPU tasks, or `on_gpu` in an actor for each GPU."""
 
     function: Callable[[Any], Any]
-    gpus: float | None = None
+    on_gpu: bool = False
 
 
 def uses_ray(items: int, seconds_each: float) -> bool:
@@ -74,19 +80,13 @@ def stream(
     connection.require(1, 1, 0, "Add a node with CPUs.")
     from ray.exceptions import OutOfDiskError, RayError
 
-    waiting = dict(enumerate(items))
+    job = _Job(steps, dict(enumerate(items)), description)
     with progress(description, len(items)) as update:
         try:
-            # A dying worker takes a whole task with it, and Ray Data does not say why. So leftovers go one by one.
-            for attempt in (partial(_streamed, seconds_each=seconds_each), _singly):
-                with closing(attempt(steps, waiting)) as results:
-                    for index, result in results:
-                        if isinstance(result, _Raised):
-                            raise result.error
-                        if index in waiting:
-                            del waiting[index]
-                            yield result
-                            update(len(items) - len(waiting))
+            with closing(job.results(seconds_each)) as results:
+                for done, result in enumerate(results, 1):
+                    yield result
+                    update(done)
         except OutOfDiskError:
             raise OmtsegError(
                 f"{description} failed: a node's temporary folder is full. {FULL_FOLDER_REMEDY}"
@@ -95,113 +95,151 @@ def stream(
             raise OmtsegError(
                 f"{description} failed in Ray, through no fault of a case. {SAME_SOFTWARE}\n{error}"
             ) from None
-    if waiting and lost is None:
-        raise OmtsegError(f"{description} failed for {len(waiting)} case(s): {LOST}")
+    if job.waiting and lost is None:
+        raise OmtsegError(f"{description} failed for {len(job.waiting)} case(s): {LOST}")
     if lost is not None:
-        yield from map(lost, waiting.values())
+        yield from map(lost, job.waiting.values())
 
 
-@dataclass(frozen=True)
-class _Raised:
-    error: Exception
+@dataclass
+class _Job:
+    """Items go through Ray Data in rounds, and each round takes up what those before it left `waiting`."""
+
+    steps: Sequence[Step]
+    waiting: dict[int, Any]
+    description: str
+    interrupted: bool = False  # whether the last round ended before every task had been tried
+    warm_seconds: list[float] = field(default_factory=list)  # of the last round's first items, but none that led a task
+
+    def results(self, seconds_each: float) -> Generator[Any, None, None]:
+        on_gpu = any(step.on_gpu for step in self.steps)
+        workers = max(1, connection.slots(1, int(on_gpu)))
+        if not on_gpu and len(self.waiting) >= LONG_JOB_ITEMS * workers:
+            timed = self._shuffled()[: TIMED_ITEMS * workers]
+            yield from self._round([timed[worker::workers] for worker in range(workers)])
+            seconds_each = max(fmean(self.warm_seconds or [seconds_each]), seconds_each / MOST_OVERESTIMATE)
+        least, most = int(SHORTEST_TASK_SECONDS / seconds_each), int(TASK_SECONDS / seconds_each)
+        if on_gpu:
+            least, most = 1, GPU_TASK_ITEMS
+        for _ in range(WORKER_DEATHS):
+            yield from self._round(_tapering(self._shuffled(), workers, least=least, most=most))
+            if not self.interrupted:
+                break
+        # A dying worker takes a whole task with it. Alone in theirs, only the items that kill workers fail again.
+        for _ in range(WORKER_DEATHS):
+            yield from self._round([[index] for index in self.waiting], alone=True)
+
+    def _shuffled(self) -> list[int]:
+        """Slow items, such as a rerun's new cases, often stand together, and must not share a task."""
+        return random.Random(0).sample(list(self.waiting), len(self.waiting))
+
+    def _round(self, tasks: Sequence[Sequence[int]], *, alone: bool = False) -> Generator[Any, None, None]:
+        """Yield the results of the tasks that succeed. Failures that no loss explains are raised if they persist."""
+        from ray.exceptions import ObjectLostError
+
+        self.interrupted, self.warm_seconds = False, []
+        errors: list[BaseException] = []
+        if not tasks:
+            return
+        before, dataset = len(self.waiting), self._dataset(tasks, alone=alone)
+        try:
+            with failed_tasks.reporting(dataset, self.description, errors):
+                for block in dataset.iter_batches(batch_format="pyarrow", batch_size=None):
+                    yield from self._taken(_parcels(block))
+        except ObjectLostError:  # a node was lost with results on it
+            self.interrupted = True
+        if alone or len(self.waiting) == before:
+            for error in errors:
+                if not failed_tasks.is_loss(error):
+                    raise error
+
+    def _taken(self, parcels: Sequence["_Parcel"]) -> Iterator[Any]:
+        if len(self.warm_seconds) < 1000:
+            self.warm_seconds += [parcel.seconds for parcel in parcels[1:]]
+        for parcel in parcels:
+            if parcel.error:
+                raise parcel.error
+            if parcel.index in self.waiting:
+                del self.waiting[parcel.index]
+                yield parcel.value
+
+    def _dataset(self, tasks: Sequence[Sequence[int]], *, alone: bool) -> Any:
+        import ray.data
+
+        blocks = [_block([_Parcel(index, self.waiting[index]) for index in task]) for task in tasks]
+        dataset: Any = ray.data.from_blocks(blocks)
+        for step in self.steps:
+            if not step.on_gpu:
+                apply = _Apply(step.function).__call__
+                dataset = dataset.map_batches(apply, batch_format="pyarrow", batch_size=None, num_cpus=1, max_retries=0)
+                continue
+            pool = ray.data.ActorPoolStrategy(
+                min_size=1,
+                max_size=max(1, min(connection.slots(1, 1), len(tasks))),
+                max_tasks_in_flight_per_actor=1 if alone else None,  # an actor's death also fails its queue
+            )
+            dataset = dataset.map_batches(
+                _Apply,
+                fn_constructor_args=[step.function],
+                batch_format="pyarrow",
+                batch_size=1,
+                compute=pool,
+                num_gpus=1,
+                num_cpus=0,  # so that the actors can never starve the steps that feed them
+                max_task_retries=1,  # with none, a task would fail for reaching an actor that is starting again
+            )
+        return dataset
 
 
-def _applied(function: Callable[[Any], Any], value: Any) -> Any:
-    try:
-        return value if isinstance(value, _Raised) else function(value)
-    except Exception as error:
-        error.add_note(f"On a worker:\n{traceback.format_exc()}")
-        return _Raised(error)
+def _tapering(indices: Sequence[int], workers: int, *, least: int, most: int) -> list[Sequence[int]]:
+    """Long tasks save scheduling. They shorten towards the end, so that the workers finish together."""
+    tasks, start, least = [], 0, max(1, min(least, len(indices) // (2 * workers)))
+    while start < len(indices):
+        size = max(least, min(most, (len(indices) - start) // (2 * workers)))
+        tasks.append(indices[start : start + size])
+        start += size
+    return tasks
+
+
+@dataclass
+class _Parcel:
+    """One item on its way through the steps."""
+
+    index: int
+    value: Any
+    seconds: float = 0.0
+    error: Exception | None = None
+
+
+def _block(parcels: Sequence[_Parcel]) -> Any:
+    """A task's items as one row, so that they stay together. These pickles pass only between this job's processes."""
+    import pyarrow as pa
+
+    return pa.table({"parcels": pa.array([pickle.dumps(parcels, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
+
+
+def _parcels(block: Any) -> list[_Parcel]:
+    return [parcel for cell in block["parcels"] for parcel in pickle.loads(cell.as_buffer())]
 
 
 class _Apply:
-    """Rows carry any Python value as bytes. These pickles pass only between this job's own processes."""
-
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
-    def __call__(self, batch: Any) -> Any:
-        results = {}
-        for index, cell in zip(batch["index"].to_pylist(), batch["value"], strict=True):
-            results[index] = _applied(self.function, pickle.loads(cell.as_buffer()))
-            if isinstance(results[index], _Raised):
-                break  # the job is about to end, and in an outage each further item would wait for a minute
-        return _table(results)
-
-
-def _table(values: Mapping[int, Any]) -> Any:
-    import pyarrow as pa
-
-    cells = pa.array([pickle.dumps(value) for value in values.values()], pa.large_binary())
-    return pa.table({"index": list(values), "value": cells})
-
-
-def _streamed(
-    steps: Sequence[Step], waiting: Mapping[int, Any], seconds_each: float
-) -> Generator[tuple[int, Any], None, None]:
-    """Results from Ray Data. `waiting` shrinks as the caller takes them, and failed tasks' items stay in it."""
-    from ray.exceptions import ObjectLostError
-
-    per_task = max(1, int(TASK_SECONDS / seconds_each)) if len(steps) == 1 else 1
-    for _ in range(WORKER_DEATHS if waiting else 0):
-        with suppress(ObjectLostError):  # a node was lost with results on it
-            for batch in _dataset(steps, waiting, per_task).iter_batches(batch_format="pyarrow", batch_size=None):
-                for index, value in zip(batch["index"].to_pylist(), batch["value"].to_pylist(), strict=True):
-                    yield index, pickle.loads(value)
-            return
-
-
-def _dataset(steps: Sequence[Step], items: Mapping[int, Any], per_task: int) -> Any:
-    import ray.data
-
-    # Long tasks save scheduling. They shorten towards the end, so that the workers finish together.
-    blocks, queue, left, shares = [], iter(items.items()), len(items), 2 * connection.slots(1)
-    while left:
-        blocks.append(_table(dict(islice(queue, max(1, min(per_task, left // shares))))))
-        left -= len(blocks[-1])
-    dataset: Any = ray.data.from_arrow(blocks)
-    dataset.context.max_errored_blocks = -1
-    options: dict[str, Any] = {"batch_format": "pyarrow", "batch_size": None}
-    for step in steps:
-        if step.gpus is None:
-            dataset = dataset.map_batches(_Apply(step.function).__call__, num_cpus=1, max_retries=1, **options)
-        else:
-            # The actors reserve no CPU, so they can never starve the steps that feed them.
-            pool = ray.data.ActorPoolStrategy(min_size=1, max_size=max(1, min(connection.slots(1, 1), len(items))))
-            actors = {"compute": pool, "num_gpus": step.gpus, "num_cpus": 0, "max_task_retries": 1}
-            one_by_one = options | {"batch_size": 1}  # with GPUs, Ray Data insists on a size
-            dataset = dataset.map_batches(_Apply, fn_constructor_args=[step.function], **actors, **one_by_one)
-    return dataset
-
-
-def _singly(steps: Sequence[Step], waiting: Mapping[int, Any]) -> Generator[tuple[int, Any], None, None]:
-    """Results from one plain task an item. Those that kill their workers are left out; any other failure is raised."""
-    import ray
-    from ray import exceptions
-
-    deaths = (exceptions.WorkerCrashedError, exceptions.OutOfMemoryError, exceptions.NodeDiedError)
-    gpus = max(step.gpus or 0 for step in steps)
-    # Without a strategy, a sweep's tasks would join their trial's placement group, which holds no CPU.
-    task = ray.remote(_through).options(
-        num_cpus=1, num_gpus=gpus, max_retries=WORKER_DEATHS - 1, scheduling_strategy="DEFAULT"
-    )
-    queue = iter(list(waiting.items()))
-    running: dict[Any, int] = {}
-    while True:
-        room = max(0, connection.slots(1, int(gpus > 0)) - len(running)) or int(not running)
-        running |= {task.remote(steps, item): index for index, item in islice(queue, room)}
-        if not running:
-            return
-        done = ray.wait(list(running))[0][0]
-        index = running.pop(done)
-        with suppress(*deaths):
-            yield index, ray.get(done)
-
-
-def _through(steps: Sequence[Step], value: Any) -> Any:
-    for step in steps:
-        value = _applied(step.function, value)
-    return value
+    def __call__(self, block: Any) -> Any:
+        parcels = _parcels(block)
+        for number, parcel in enumerate(parcels):
+            started = time.monotonic()
+            try:
+                if not parcel.error:
+                    parcel.value = self.function(parcel.value)
+            except Exception as error:
+                error.add_note(f"On a worker:\n{traceback.format_exc()}")
+                parcel.value, parcel.error = None, error
+            parcel.seconds += time.monotonic() - started
+            if parcel.error:  # the job is about to end, and in an outage each further item would wait for a minute
+                return _block(parcels[: number + 1])
+        return _block(parcels)
 
 
 def explain(error: Exception) -> str:

@@ -24,8 +24,13 @@ class Scan:
 
     @classmethod
     def of(cls, case: Case, scaling: str, device: torch.device | str = "cpu") -> "Scan":
-        raw = torch.from_numpy(case.image).to(device)
-        brain = torch.from_numpy(case.brain).to(device)
+        return cls.of_tensors(
+            torch.from_numpy(case.image).to(device), torch.from_numpy(case.brain).to(device), case, scaling
+        )
+
+    @classmethod
+    def of_tensors(cls, raw: Tensor, brain: Tensor, case: Case, scaling: str) -> "Scan":
+        """From the case's image and brain, which are already on a device."""
         image = torch.empty_like(raw)
         for channel, out in zip(raw, image, strict=True):
             torch.mul(_scaled(channel, brain, scaling), brain, out=out)

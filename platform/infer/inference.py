@@ -1,7 +1,6 @@
 """One case on its way through the phases.
 
-For each phase, `project` lays the cubes and `forward` fills in their probabilities. They are separate steps so that a
-cluster can run one on CPUs and the other on GPUs.
+For each phase, `project` lays the cubes and `forward` fills in their probabilities, all on the scan's device.
 """
 
 from collections.abc import Sequence
@@ -34,7 +33,6 @@ class Cube:
 
 @dataclass(eq=False)
 class Inference:
-    case: Case
     phases: Sequence[Phase]
     members: int
     scan: Scan
@@ -49,7 +47,7 @@ class Inference:
         cls, case: Case, phases: Sequence[Phase], members: int, device: torch.device | str = "cpu"
     ) -> "Inference":
         with one_thread():
-            return cls(case, phases, members, Scan.of(case, phases[0].sampling.scaling, device))
+            return cls(phases, members, Scan.of(case, phases[0].sampling.scaling, device))
 
     def project(self) -> None:
         """Lay the next phase's cubes."""
@@ -70,7 +68,7 @@ class Inference:
                     members = [number] if self.tumours else range(self.members)
                     self.cubes += [Cube(member, placement, image) for member in members]
         if view.magnifies:
-            self.shown = self.cubes[0].values[0].float()
+            self.shown = self.cubes[0].values[0].clone(memory_format=torch.contiguous_format)
 
     def forward(self, networks: Sequence[Sequence[Network]]) -> None:
         """Replace each cube's image with the vote of its member's `networks`.

@@ -83,47 +83,91 @@ def written_task(task: Task, scheme: Task | None) -> Task:
     return scheme.limited_to(scheme.class_names[index - 1] for index in targets.values() if index)
 
 
-def finish(inference: Inference, model: ModelDescription, written: Task) -> Segmentation:
-    """Carry the last phase's cubes back, average them, and label the voxels as classes of `written`."""
-    case, brain, task = inference.case, inference.scan.brain, model.task
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """What the device made of a case, but for the probabilities. A CPU can do the rest."""
+
+    labels: Labels  # (I, J, K) class indices of the task in which the mask is written
+    doubt: float
+    agreement: float | None
+    et_removed_voxels: int | None
+    map_quality: dict[str, float | None]  # columns of cases.csv
+    review_reasons: list[str]  # those of the map and the networks
+    cube: NDArray[np.float16] | None
+    cube_labels: Labels | None
+
+
+def finish(case: Case, inference: Inference, model: ModelDescription, written: Task) -> Segmentation:
+    findings, probabilities = conclude(inference, model, written)
+    return segmentation_of(case, findings, probabilities.cpu().numpy(), model, written)
+
+
+def conclude(inference: Inference, model: ModelDescription, written: Task) -> tuple[Findings, Tensor]:
+    """Carry the last phase's cubes back, average them, and label the voxels as classes of `written`.
+
+    Also returns the probabilities (R, I, J, K), which stay on the device.
+    """
+    brain, task = inference.scan.brain, model.task
     with one_thread():
         probabilities, agreements = _averaged(inference, len(task.regions))
         labels = labels_from_regions(probabilities, brain, task).cpu().numpy()
-        voxel_ml = math.prod(case.spacing_mm) / 1000
+        voxel_ml = math.prod(inference.scan.spacing_mm) / 1000
         et_removed = clean_up(labels, task, 1000 * voxel_ml, model.settings.predict)
         doubt = _doubt(probabilities, torch.from_numpy(labels).to(brain.device), task)
         labels = in_task(labels, task, written)
         final = torch.from_numpy(labels).to(brain.device)
 
         first = inference.cubes[0].placement
-        quality: dict[str, Any] = {}
-        class_ml = case.frame.class_ml(labels, written)
-        reasons = [*case.review_reasons, *review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)]
+        quality: dict[str, float | None] = {}
+        reasons = []
         if isinstance(first, CubeMap):
-            quality = {"folds": first.folds(), "mass_error": round(first.mass_error(), 4)}
+            folds = first.folds()
+            quality = {"folds": folds, "mass_error": round(first.mass_error(), 4)}
             quality["enlarged_ratio"] = round(first.enlarged_ratio(final > 0), 2) if labels.any() else None
-            reasons += review_map(first, quality["folds"])
+            reasons += review_map(first, folds)
         cube = cube_labels = None
         if inference.shown is not None:
             cube, cube_labels = inference.shown.cpu().numpy(), first.to_cube(final).cpu().numpy()
 
     reasons += review_networks(net0_found_tumour=all(tumour.any() for tumour in inference.tumours), doubt=doubt)
+    findings = Findings(
+        labels=labels,
+        doubt=doubt,
+        agreement=fmean(agreements) if agreements else None,
+        et_removed_voxels=et_removed,
+        map_quality=quality,
+        review_reasons=reasons,
+        cube=cube,
+        cube_labels=cube_labels,
+    )
+    return findings, probabilities
+
+
+def segmentation_of(
+    case: Case, findings: Findings, probabilities: NDArray[np.float32], model: ModelDescription, written: Task
+) -> Segmentation:
+    """Measure and review the mask."""
+    labels, et_removed, voxel_ml = findings.labels, findings.et_removed_voxels, math.prod(case.spacing_mm) / 1000
+    class_ml = case.frame.class_ml(labels, written)
+    volume_reasons = review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)
+    reasons = [*case.review_reasons, *volume_reasons, *findings.review_reasons]
     row = {
         "case": case.name,
         "status": "ok" if labels.any() else "nothing detected",
         "review": bool(reasons),
         "review_reason": "; ".join(reasons),
-        "doubt": round(doubt, 4),
+        "doubt": round(findings.doubt, 4),
         **{volume_column(region): round(ml, 3) for region, ml in by_region(class_ml, written).items()},
-        "agreement": round(fmean(agreements), 4) if agreements else None,
+        "agreement": None if findings.agreement is None else round(findings.agreement, 4),
         **({} if et_removed is None else {"et_removed_ml": round(et_removed * voxel_ml, 3)}),
-        **quality,
+        **findings.map_quality,
         "labels": written.name,
         "trained_on": fingerprint(case) in model.training.fingerprints,
         "model": model.id,
     }
+    cube = None if findings.cube is None else findings.cube.astype(np.float32)
     return Segmentation(
-        case, written, labels, probabilities=probabilities.cpu().numpy(), row=row, cube=cube, cube_labels=cube_labels
+        case, written, labels, probabilities=probabilities, row=row, cube=cube, cube_labels=findings.cube_labels
     )
 
 

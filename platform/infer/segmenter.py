@@ -88,11 +88,10 @@ class Segmenter:
         """
         reading = ReadOptions(labels, tuple(channels) if isinstance(channels, list) else channels, trust_names)  # type: ignore[arg-type]
         written = written_task(self.task, reading.task)
-        inference = Inference.start(self._read(case, reading), self.phases, self.description.members, self.device)
-        for _ in self.phases:
-            inference.project()
-            self.forward(inference)
-        return finish(inference, self.description, written)
+        case = self._read(case, reading)
+        inference = Inference.start(case, self.phases, self.description.members, self.device)
+        self.advance(inference)
+        return finish(case, inference, self.description, written)
 
     def locate(self, case: CaseInput) -> Tensor:
         """The first Net0's probability of the region to magnify, on the grid of the `Case`."""
@@ -101,9 +100,11 @@ class Segmenter:
         inference = Inference.start(self._read(case, ReadOptions()), self.phases, members=1, device=self.device)
         return inference.locate(self.networks[0][0][0])
 
-    def forward(self, inference: Inference) -> None:
-        """Replace the images in `inference` with the probabilities of its phase's networks."""
-        inference.forward(self.networks[inference.phase_number])
+    def advance(self, inference: Inference) -> None:
+        """Take `inference` through every phase."""
+        for networks in self.networks:
+            inference.project()
+            inference.forward(networks)
 
     def _read(self, case: CaseInput, reading: ReadOptions) -> Case:
         sequences = self.task.sequences

@@ -1,4 +1,4 @@
-"""Segment many cases. On GPUs it is a stream: CPU tasks read and map, and GPU actors run the networks."""
+"""Segment many cases. On GPUs it is a stream: CPU tasks read and write, and an actor for each GPU does the rest."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,14 +7,21 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from omtseg.cluster import connection
 from omtseg.cluster.fanout import LOST, Step, explain, fan_out, stream, uses_ray
 from omtseg.config.task import Task
 from omtseg.data.case import Case
 from omtseg.data.find.files import CaseFiles
+from omtseg.data.scan import Scan
 from omtseg.infer.inference import Inference
-from omtseg.infer.result import Segmentation, finish
+from omtseg.infer.packed_case import PackedCase, spread
+from omtseg.infer.result import Findings, Segmentation, conclude, finish, segmentation_of
 from omtseg.infer.segmenter import Segmenter
+from omtseg.models.devices import one_thread
 from omtseg.models.saved import ModelDescription, read_members
 from omtseg.storage import StorageError
 
@@ -35,7 +42,12 @@ class Segmenting(ABC):
         """The case and anything that `end` needs, or the finished row if there is nothing to do."""
 
     @abstractmethod
-    def end(self, result: Segmentation, carried: Any) -> Row: ...
+    def end(self, result: Segmentation, carried: Any) -> Row:
+        """The case's row. Of the scans, `result.case` may hold only the first."""
+
+    def wants_probabilities(self) -> bool:
+        """If not, `end` may be given none, which spares their way back from the GPU."""
+        return True
 
     def rows(self, cases: Sequence[CaseFiles], description: str) -> Iterator[Row]:
         settings = self.description.settings
@@ -43,69 +55,94 @@ class Segmenting(ABC):
         passes = self.description.members * predict.checkpoints * predict.orientations * predict.maps
         seconds_each = 0.5 + passes * (0.02 if view.magnifies and view.side <= 64 else 1.0)
         lost = partial(_failed, message=LOST)
-        gpus = 0.0
         # Even one case must leave a head that has no GPU.
         in_cluster = connection.on_cluster() or (connection.ray_allowed() and connection.connected())
         if uses_ray(len(cases), seconds_each) or (in_cluster and self.device.startswith("cuda")):
             connection.connect(self.device)
             if connection.wants_gpu(self.device):
                 connection.require(1, 1, 1, "Add a GPU node, or choose the device cpu.")
-                gpus = 1 / view.phases
-        if not gpus:
-            return fan_out(self._whole, cases, description, seconds_each=seconds_each, lost=lost)
+                return stream(self.gpu_steps(), cases, description, lost=lost)
+        return fan_out(self._whole, cases, description, seconds_each=seconds_each, lost=lost)
+
+    def gpu_steps(self) -> list[Step]:
         job = replace(self, device=connection.worker_device(self.device))
-        steps = [Step(job._open)]
-        for _ in range(view.phases):
-            steps += [Step(partial(job._advance, "project")), Step(partial(job._advance, "forward"), gpus)]
-        return stream([*steps, Step(partial(job._advance, "finish"))], cases, description, lost=lost)
+        return [Step(job._read), Step(job._segment, on_gpu=True), Step(job._write)]
 
     def segmenter(self) -> Segmenter:
         return _loaded(self.model, self.description.model_dump_json(), self.device)
 
     def _whole(self, files: CaseFiles) -> Row:
-        state = self._open(files, device=str(self.segmenter().device))
-        for step in ["project", "forward"] * len(self.description.phases()) + ["finish"]:
-            state = self._advance(step, state)
-        assert isinstance(state, dict)
-        return state
-
-    def _open(self, files: CaseFiles, device: str = "cpu") -> "_State | Row":
+        segmenter = self.segmenter()  # a model that cannot load is no case's fault
         started = time.monotonic()
         try:
-            begun = self.begin(files)
-            if isinstance(begun, dict):
+            if isinstance(begun := self.begin(files), dict):
                 return begun
-            inference = Inference.start(begun[0], self.description.phases(), self.description.members, device)
-            return _State(files, inference, begun[1], time.monotonic() - started)
+            case, carried = begun
+            inference = Inference.start(case, segmenter.phases, self.description.members, segmenter.device)
+            segmenter.advance(inference)
+            return self._ended(finish(case, inference, self.description, self.written), carried, started)
         except Exception as error:  # one bad case never stops a batch
             return _blamed(files, error)
 
-    def _advance(self, step: str, state: "_State | Row") -> "_State | Row":
-        if isinstance(state, dict):
-            return state
-        segmenter = self.segmenter() if step == "forward" else None  # a model that cannot load is no case's fault
+    def _read(self, files: CaseFiles) -> "_Read | Row":
         started = time.monotonic()
         try:
-            if step == "finish":
-                result = finish(state.inference, self.description, self.written)
-                result.row["seconds"] = round(state.seconds + time.monotonic() - started, 2)
-                return self.end(result, state.carried)
-            if segmenter:
-                segmenter.forward(state.inference)
-            else:
-                state.inference.project()
+            if isinstance(begun := self.begin(files), dict):
+                return begun
+            return _Read(files, PackedCase.of(begun[0]), carried=begun[1], seconds=time.monotonic() - started)
         except Exception as error:
-            return _blamed(state.files, error)
-        state.seconds += time.monotonic() - started
-        return state
+            return _blamed(files, error)
+
+    def _segment(self, read: "_Read | Row") -> "_Segmented | Row":
+        if isinstance(read, dict):
+            return read
+        segmenter = self.segmenter()
+        started = time.monotonic()
+        try:
+            with one_thread():
+                scaling = segmenter.phases[0].sampling.scaling
+                scan = Scan.of_tensors(*read.case.on(segmenter.device), read.case.rest, scaling)
+            inference = Inference(segmenter.phases, self.description.members, scan)
+            segmenter.advance(inference)
+            findings, probabilities = conclude(inference, self.description, self.written)
+            wanted = probabilities if self.wants_probabilities() else probabilities[:0]
+            in_brain = [region[scan.brain].cpu().numpy() for region in wanted]
+        except Exception as error:
+            return _blamed(read.files, error)
+        seconds = read.seconds + time.monotonic() - started
+        return _Segmented(replace(read, case=read.case.first_sequence(), seconds=seconds), findings, in_brain)
+
+    def _write(self, segmented: "_Segmented | Row") -> Row:
+        if isinstance(segmented, dict):
+            return segmented
+        read = segmented.read
+        started = time.monotonic() - read.seconds
+        try:
+            case = read.case.unpacked()
+            probabilities = spread(list(map(torch.from_numpy, segmented.probabilities)), torch.from_numpy(case.brain))
+            result = segmentation_of(case, segmented.findings, probabilities.numpy(), self.description, self.written)
+            return self._ended(result, read.carried, started)
+        except Exception as error:
+            return _blamed(read.files, error)
+
+    def _ended(self, result: Segmentation, carried: Any, started: float) -> Row:
+        result.row["seconds"] = round(time.monotonic() - started, 2)
+        return self.end(result, carried)
 
 
-@dataclass
-class _State:
+@dataclass(frozen=True)
+class _Read:
     files: CaseFiles
-    inference: Inference
+    case: PackedCase
     carried: Any
-    seconds: float
+    seconds: float  # of work on the case so far
+
+
+@dataclass(frozen=True)
+class _Segmented:
+    read: _Read
+    findings: Findings
+    probabilities: list[NDArray[np.float32]]  # for each region, at the brain's voxels
 
 
 def _blamed(files: CaseFiles, error: Exception) -> Row:

@@ -5,6 +5,7 @@ import signal
 import sys
 import uuid
 import warnings
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -28,18 +29,21 @@ def fan_out_failures(scratch):
         return number**2
 
     # Only the item that kills its workers is lost, though it shares a task with others.
-    with warnings.catch_warnings(record=True) as shown:
+    with warnings.catch_warnings(record=True) as shown, patch("omtseg.cluster.failed_tasks.say") as say:
         results = list(fanout.fan_out(square, range(20), "Squaring", seconds_each=0.1, lost=lambda number: -number))
     assert sorted(results) == sorted(-3 if number == 3 else number**2 for number in range(20))
     assert not [warning for warning in shown if "deprecated" in str(warning.message)]
+    reported = [call.args[0] for call in say.call_args_list]
+    assert len(reported) == 1 + fanout.WORKER_DEATHS, reported
+    assert all(line.startswith("Squaring: a task failed with WorkerCrashedError") for line in reported), reported
 
-    # The same retries from a trial's driver, whose placement group holds no CPU and captures its tasks.
+    # The same from a trial's driver, whose placement group holds no CPU and captures its tasks.
     group = placement_group([{"node:__internal_head__": 0.001}])
-    in_trial = ray.remote(lambda: list(fanout._singly([fanout.Step(square)], {0: 4}))).options(
+    in_trial = ray.remote(lambda: list(fanout.stream([fanout.Step(square)], [4], "Squaring"))).options(
         num_cpus=0,
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True),
     )
-    assert ray.get(in_trial.remote()) == [(0, 16)]
+    assert ray.get(in_trial.remote()) == [16]
 
     # A module that only the driver has is no case's fault.
     Path(scratch, "only_on_the_driver.py").write_text("def same(value): return value")
@@ -55,7 +59,7 @@ def fan_out_failures(scratch):
         except OutageError as error:
             return fanout.explain(error)
 
-    # An outage ends the job, and each task waits for it once. There are about 20 tasks.
+    # An outage ends the job, and each task waits for it once.
     with pytest.raises(OutageError, match="S3 is down"):
         list(fanout.fan_out(outage, range(600), "Waiting", seconds_each=0.01))
     assert 0 < len(list(Path(scratch).glob("tried-*"))) < 60
@@ -122,13 +126,21 @@ def pretended_gpu(model, data, damaged, scratch):
     settings = layers.apply(tiny().resolve(), {"train.device": "auto"})
     assert Workers.of(settings.train, settings.train).size(at_once=1) == (2, 0)
 
-    streams = []
+    def watched(function, value):
+        """Leaves a file for each map, which names the process that solved it and that process's GPUs."""
+        from omtseg.omt import solver
 
-    def retry_nothing(steps, waiting):
-        """The retries, one by one, would do the work of actors that fail."""
-        streams.append([step.gpus for step in steps])
-        assert not waiting, f"the stream lost {len(waiting)} case(s)"
-        yield from ()
+        with patch.object(solver, "solve_entropic", wraps=solver.solve_entropic) as solve:
+            result = function(value)
+        for _ in solve.call_args_list:
+            Path(scratch, f"map-{uuid.uuid4()}").write_text(f"{os.getpid()} {len(ray.get_gpu_ids())}")
+        return result
+
+    def watched_stream(steps, *arguments, **options):
+        for path in Path(scratch).glob("map-*"):
+            path.unlink()
+        steps = [replace(step, function=partial(watched, step.function)) for step in steps]
+        return fanout.stream(steps, *arguments, **options)
 
     def work_on_the_cpu(*arguments):
         from omtseg.cluster import launching
@@ -140,12 +152,27 @@ def pretended_gpu(model, data, damaged, scratch):
     with (
         patch("omtseg.cluster.connection.wants_gpu", return_value=True),
         patch("omtseg.cluster.launching._on_worker", work_on_the_cpu),
-        patch.object(fanout, "_singly", retry_nothing),
+        patch("omtseg.cluster.failed_tasks.say") as say,
+        patch("omtseg.runs.segmenting.stream", watched_stream),
     ):
         assert train(data, f"{scratch}/run", tiny({"view.phases": 1})).model
         with patch("omtseg.runs.segmenting.uses_ray", return_value=True):
             predict(model, damaged, f"{scratch}/staged", device="cpu")
-    assert [None, None, 0.5, None, 0.5, None] in streams  # that of two phases
+    assert not say.called, say.call_args_list
+    solvers = [path.read_text() for path in Path(scratch).glob("map-*")]
+    assert len(solvers) == 2 * (len(os.listdir(damaged)) - 1)
+    assert len(set(solvers)) == 1 and solvers[0].endswith(" 1")
+
+    def square(number):
+        if number == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return number**2
+
+    # Only the item that kills the actor is lost, and none of those in its task or its queue.
+    steps = [fanout.Step(abs), fanout.Step(square, on_gpu=True), fanout.Step(abs)]
+    with patch.object(fanout, "WORKER_DEATHS", 1):
+        results = fanout.stream(steps, range(8), "Squaring", lost=lambda number: -number)
+        assert sorted(results) == [-1, 0, 4, 9, 16, 25, 36, 49]
 
 
 if __name__ == "__main__":

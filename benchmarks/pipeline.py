@@ -8,6 +8,7 @@ import argparse
 import resource
 import tempfile
 import time
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -27,10 +28,10 @@ from omtseg.infer.result import finish
 from omtseg.models.saved import ModelDescription, Training
 from omtseg.omt import solve
 from omtseg.omt.quality import count_folds
-from omtseg.training.samples import training_samples
+from omtseg.training.samples import training_rows, variants
 from omtseg.training.shards import write_shard
 
-SETTINGS = layers.apply(layers.preset("gpu"), {"view.copies": 1, "view.rotation_degrees": 0, "predict.maps": 1})
+SETTINGS = layers.apply(layers.preset("gpu"), {"predict.maps": 1})
 MODEL = ModelDescription(
     weights="",
     settings=SETTINGS,
@@ -50,7 +51,7 @@ def phase_two_map(case):
 def prepare_case(files, folder):
     case = relabelled(read_case(files, with_labels=True), MODEL.task)
     scan, located = Scan.of(case, SETTINGS.data.scaling), torch.from_numpy(case.labels > 0).float()
-    write_shard(f"{folder}/shard", training_samples(PHASES[-1], scan, case, located, seed=0))
+    write_shard(f"{folder}/shard", training_rows(PHASES[-1], scan, case, located, seed=0))
 
 
 def predict_case(files, labels, folder):
@@ -80,6 +81,7 @@ def measure(files, folder):
         "enlarged": cube_map.enlarged_ratio(labels > 0),
         **{name: cube_map.round_trip_dice(in_region(labels, GLIOMA.indices(name))) for name in GLIOMA.region_names},
         "prepare": best_seconds(lambda: prepare_case(files, folder), 2),
+        "shard bytes": Path(folder, "shard").stat().st_size,
         "predict": min(predict_case(files, labels, folder) for _ in range(2)),
     }
 
@@ -102,7 +104,10 @@ def main():
         show("enlarged ratio, mean", column["enlarged"].mean())
         for name in GLIOMA.region_names:
             show(f"round-trip Dice {name}, mean", column[name].mean(), least=0.995)
-        show("four phase II variants, files to shard, worst CPU s", column["prepare"].max(), most=2.5)
+        show("maps in a phase II shard", len(variants(PHASES[-1])), least=32)
+        show("files to that shard, mean CPU s", column["prepare"].mean())
+        show("files to that shard, worst CPU s", column["prepare"].max(), most=4)
+        show("its size, worst MB", column["shard bytes"].max() / 1e6, most=30)
         show("prediction outside the networks, files to mask, worst CPU s", column["predict"].max(), most=1.5)
         show("peak memory of all that, GB", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
 

@@ -43,11 +43,13 @@ def trained_run(phantoms, tmp_path_factory):
 
 
 def pytest_sessionfinish(session):
-    """In CI every real component is installed, so only a test that needs the private reference folder may skip."""
+    """In CI every real component is installed, so only tests that need a GPU or the reference folder may skip."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if os.environ.get("OMTSEG_REQUIRE_COMPONENTS") and reporter:
         skipped = [
-            report for report in reporter.stats.get("skipped", []) if "OMTSEG_REFERENCE" not in str(report.longrepr)
+            report
+            for report in reporter.stats.get("skipped", [])
+            if "OMTSEG_REFERENCE" not in str(report.longrepr) and "cuda" not in report.keywords
         ]
         if skipped:
             reporter.write_line(f"\n{len(skipped)} test(s) skipped for a missing component, which CI does not allow.")

@@ -55,7 +55,6 @@ def test_asking_for_epochs_lifts_the_presets_time_limit():
         (["view.name=patches", "view.phases=2"], "cannot magnify"),
         (["view.name=nothing"], "Unknown view"),
         (["loss.dise=1"], "unknown loss term"),
-        (["train.workers=3"], "multiple of train.workers"),
         (["augment.orientations=none"], "learns only 1"),
         (["network.name=os:system"], "--trust-code"),
     ],

@@ -80,10 +80,8 @@ def test_fresh_maps_store_one_row_a_case(phantoms, tmp_path):
     import pyarrow.parquet
 
     assert train(str(phantoms), str(tmp_path), tiny({"train.fresh_views": True})).model
-    assert {pyarrow.parquet.read_metadata(path).num_rows for path in tmp_path.rglob("*.parquet")} == {
-        1,
-        2,
-    }  # 2 validate
+    rows = sorted(pyarrow.parquet.read_metadata(path).num_rows for path in tmp_path.rglob("*.parquet"))
+    assert rows == [1] * 8 + [2] * 4  # in each phase, four cases train, and two validate with one map
 
 
 def test_prepare_skips_what_exists_and_rebuilds_what_is_cut_or_stale(data, tmp_path):
@@ -251,15 +249,15 @@ def test_a_case_that_cannot_be_mapped_costs_no_finished_work(phantoms, tmp_path,
     from omtseg.data.views.omt import OmtView
     from omtseg.errors import MapError
 
-    place, victim = OmtView.place, []
+    store, victim = OmtView.store, []
 
     def failing(view, scan, tumour, *rest):
         victim[:] = victim or [scan.brain.sum()]
         if tumour is not None and scan.brain.sum() == victim[0]:
             raise MapError("no valid map")
-        return place(view, scan, tumour, *rest)
+        return store(view, scan, tumour, *rest)
 
-    monkeypatch.setattr(OmtView, "place", failing)
+    monkeypatch.setattr(OmtView, "store", failing)
     with pytest.raises(InputError, match=r"(?s)no valid map.*--skip-bad"):
         train(str(phantoms), str(tmp_path), tiny())
     net0 = stamps(tmp_path / "networks", "*.safetensors")

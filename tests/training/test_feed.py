@@ -30,6 +30,7 @@ from omtseg.training import shards
 from omtseg.training.feed import DRAWS_PER_LOAD, Feed
 from omtseg.training.samples import draw_sample, training_rows
 from omtseg.training.stored_case import StoredCase
+from omtseg.training.trainer import Trainer
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
 CPU = torch.device("cpu")
@@ -249,3 +250,31 @@ def test_damaged_and_newer_shards_are_never_read(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "FORMAT", 0)
     with pytest.raises(InputError, match="Upgrade"):
         shards.read_shard(path)
+
+
+class Reads(TorchDispatchMode):
+    """Lists the operations whose values the host needs, and for which it would wait on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        masks = operation != torch.ops.aten.index.Tensor or any(
+            index is not None and index.dtype == torch.bool for index in arguments[1]
+        )
+        if masks and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
+            self.names.append(operation.name())
+        return operation(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("optimiser", ["muon", "adamw", "sgd"])
+def test_a_step_reads_nothing_back_from_its_device(tmp_path, optimiser):
+    phase = phase_of(omt__size=8, network__widths=[8, 8], train__optimiser=optimiser)
+    trainer, batches = Trainer(phase, CPU), list(Feed(phase, numbered_shards(tmp_path, 2), "").batches(range(2), CPU))
+    with Reads() as reads:
+        for batch in batches:
+            trainer.step(batch, 1e-3)
+        assert not reads.names
+        trainer.synchronise()
+    assert reads.names

@@ -57,7 +57,8 @@ def prepare_case(files, folder):
 def predict_case(files, labels, folder):
     """From files to mask, with the label in place of the networks' output. Returns the seconds spent outside that."""
     start, excluded = time.process_time(), 0.0
-    inference = Inference.start(read_case(files), PHASES, members=1)
+    case = read_case(files)
+    inference = Inference.start(case, PHASES, members=1)
     for phase in PHASES:
         inference.project()
         paused = time.process_time()
@@ -66,7 +67,7 @@ def predict_case(files, labels, folder):
         in_cube = labels[*(axis.clamp(0, side - 1) for axis, side in zip(voxels, labels.shape, strict=True))]
         cube.values = torch.stack([in_region(in_cube, indices) for indices in phase.region_classes]).float()
         excluded += time.process_time() - paused
-    finish(inference, MODEL, MODEL.task).save(f"{folder}/mask.nii.gz")
+    finish(case, inference, MODEL, MODEL.task).save(f"{folder}/mask.nii.gz")
     return time.process_time() - start - excluded
 
 

@@ -50,6 +50,9 @@ class _Scoring(Segmenting):
     task: Task  # of the references. The model is scored on the regions that it shares with it
     figures: str | None
 
+    def wants_probabilities(self) -> bool:
+        return False
+
     def begin(self, files: CaseFiles) -> tuple[Case, Any]:
         last = self.description.phases()[-1]
         case = read_case(files, last.task.sequences, with_labels=True, working_mm=last.view.working_mm)

@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/omtseg demo demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check

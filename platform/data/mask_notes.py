@@ -10,7 +10,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -68,11 +68,17 @@ class MaskNote:
 
 @dataclass(frozen=True)
 class MaskRecord:
-    """`origin` holds the keys of the scans where they were last seen, which the mask's own note cannot follow."""
+    """`origin` holds the keys of the scans where they were last seen, which the mask's own note cannot follow.
+
+    On S3, `etags` are those of the mask and of its picture and probabilities when they were whole, by their names in
+    the folder, and `digest` is that mask's. A listing then shows that they are unchanged.
+    """
 
     note: dict[str, Any]
     voxels: str | None  # None for an empty mask, whose voxels are every other empty mask's too
     origin: dict[str, str | None]
+    digest: str | None = None
+    etags: dict[str, str] = field(default_factory=dict)
 
 
 def find_note(file: nifti.Nifti, case: str | None = None, row: Mapping[str, Any] | None = None) -> MaskNote | None:
@@ -120,9 +126,17 @@ def read_record(folder: str, case: str) -> MaskRecord | None:
     return _read(_record_path(folder, "case", case))
 
 
-def keep_record(case: str, file: nifti.Nifti, note: dict[str, Any], origin: dict[str, str | None]) -> None:
+def keep_record(
+    case: str,
+    file: nifti.Nifti,
+    note: dict[str, Any],
+    origin: dict[str, str | None],
+    *,
+    digest: str | None = None,
+    etags: Mapping[str, str] | None = None,
+) -> None:
     """Record an intact mask in its folder."""
-    record = MaskRecord(note, _voxels_key(file), origin)
+    record = MaskRecord(note, _voxels_key(file), origin, digest, dict(etags or {}))
     folder, content = storage.parent(file.path), json.dumps(asdict(record)).encode()
     if record.voxels:
         storage.write_bytes(_record_path(folder, "voxels", record.voxels), content)
@@ -138,7 +152,7 @@ def keep_corrected_record(folder: str, case: str, note: dict[str, Any], origin: 
 
 def has_copied_text(file: nifti.Nifti) -> bool:
     """Whether the header has text that is not ours. The first release copied the scan's, which may name the patient."""
-    fields = (file.header[field].item() for field in _TEXT_FIELDS if field in file.header)
+    fields = (file.header[name].item() for name in _TEXT_FIELDS if name in file.header)
     return any(text and not _DESCRIPTION.fullmatch(text) for text in fields)
 
 

@@ -7,6 +7,7 @@ which tells them from a user's own.
 
 import json
 import os
+import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -43,6 +44,8 @@ _GLIOMA_VOLUMES = tuple(map(volume_column, GLIOMA.region_names))
 # Those of a model of BraTS's three regions. Other regions take the place of their volumes.
 COLUMNS = (*_BEFORE_VOLUMES, *_GLIOMA_VOLUMES, *_AFTER_VOLUMES)
 REMOVED_TABLE = "removed_cases.csv"
+SAVE_SECONDS = 30.0
+_SMALL_TABLE_ROWS = 1000
 _SOURCES = "sources.json"
 
 
@@ -93,6 +96,7 @@ class CaseTable:
         self._volumes_path = storage.join(out, RECORDS, "volumes.json")
         self._sources_at_start = self._sources()
         self._taken_over: set[str] = set()
+        self._saved_rows, self._saved_at_s = len(self.rows_at_start), time.monotonic()
 
     def add(self, row: Row, source: Source, *, replaced_another_case: bool = False) -> None:
         """`replaced_another_case` is what the mask that was overwritten said, for a row that has no source."""
@@ -103,6 +107,12 @@ class CaseTable:
     def standing_row(self, case: str) -> Row | None:
         """The case's row as it was before this command, and before any failure."""
         return _standing(self.rows_at_start.get(case, {}), self._sources_at_start.get(case, Source()))[0] or None
+
+    def save_if_due(self) -> None:
+        """A save writes every row. A large table waits for half as many again, so that all saves take linear time."""
+        is_worth_it = self._saved_rows <= _SMALL_TABLE_ROWS or 2 * len(self._unsaved) >= self._saved_rows
+        if is_worth_it and time.monotonic() - self._saved_at_s > SAVE_SECONDS:
+            self.save()
 
     def save(self, departed: Mapping[str, bool] | None = None) -> None:
         """Write the added rows, and take out those of `departed`, which says for each whether its mask remains."""
@@ -139,6 +149,7 @@ class CaseTable:
             kept = {case: vars(source) for case, source in sources.items() if case in rows}
             storage.write_bytes(self._sources_path, json.dumps(kept).encode())
         self._unsaved.clear()
+        self._saved_rows, self._saved_at_s = len(rows), time.monotonic()
 
     def departed(self, data: str, current: Mapping[str, Source], like: CaseFiles | None) -> dict[str, bool]:
         """The cases whose rows no longer belong, given the `current` cases of `data`, and whether each has a mask.

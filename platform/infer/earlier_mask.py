@@ -39,6 +39,15 @@ class Origin:
         unchanged = last_seen.get("input") if etag and etag == last_seen.get("etag") else None
         return cls(unchanged or content_key(files, with_label=False), key_of(files.scan_paths), etag)
 
+    @staticmethod
+    def is_unchanged(files: CaseFiles, last_seen: Mapping[str, str | None]) -> bool:
+        """Whether the scans are where and as they were, as far as that shows without a download."""
+        if last_seen.get("source") != key_of(files.scan_paths):
+            return False
+        if etag := etag_key(files, with_label=False):
+            return etag == last_seen.get("etag")
+        return content_key(files, with_label=False) == last_seen.get("input")
+
 
 @dataclass(frozen=True)
 class EarlierMask:
@@ -50,22 +59,25 @@ class EarlierMask:
     file: nifti.Nifti | None = None
     noted: MaskNote | None = None
     record: MaskRecord | None = None
+    etag: str | None = None
 
     @classmethod
     def read(cls, path: str, case: str, row: Mapping[str, Any] | None = None) -> "EarlierMask | None":
-        try:
-            digest = storage.digest(path)  # first, so that any later change shows
-        except FileNotFoundError:
-            return None
-        try:
-            file = images.read(path)
-            noted = find_note(file, case, row)
-        except storage.StorageError:
-            raise
-        except InputError:
-            return cls(path, case, digest)
+        with storage.holding([path]):
+            try:
+                digest, etag = storage.digest(path), storage.etag(path)  # first, so that any later change shows
+            except FileNotFoundError:
+                return None
+            try:
+                file = images.read(path)
+                noted = find_note(file, case, row)
+            except storage.StorageError:
+                raise
+            except InputError:
+                return cls(path, case, digest)
         record = read_record(storage.parent(path), case)
-        return cls(path, case, digest, file, noted, record if record and noted and record.note == noted.note else None)
+        record = record if record and noted and record.note == noted.note else None
+        return cls(path, case, digest, file=file, noted=noted, record=record, etag=etag)
 
     @property
     def last_seen(self) -> Mapping[str, str | None]:
@@ -93,11 +105,11 @@ class EarlierMask:
             return "was made by another model, or with other settings"
         return None
 
-    def keep_record(self, origin: Origin) -> None:
-        """Record an intact mask and where its scans now are, unless that is done."""
+    def keep_record(self, origin: Origin, etags: Mapping[str, str]) -> None:
+        """Record an intact mask, where its scans now are and the ETags of its whole files, unless that is done."""
         assert self.file is not None and self.noted is not None
-        if self.last_seen != asdict(origin):
-            keep_record(self.case, self.file, self.noted.note, asdict(origin))
+        if self.record is None or (self.record.origin, self.record.etags) != (asdict(origin), etags):
+            keep_record(self.case, self.file, self.noted.note, asdict(origin), digest=self.digest, etags=etags)
 
     def remove_copied_text(self, probabilities_name: str) -> str | None:
         """Take the scan's text out of the headers of an intact mask and its probabilities. Returns its new digest."""

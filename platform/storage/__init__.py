@@ -11,8 +11,9 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omtseg.config.limits import MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_YAML_BYTES
@@ -21,6 +22,7 @@ from omtseg.errors import InputError, OmtsegError
 if TYPE_CHECKING:
     from omtseg.storage.s3 import Store
 
+MAX_HELD_BYTES = 64 << 20  # of one file
 _S3 = "s3://"
 _UNFINISHED = ".omtseg-unfinished"
 _NO_HARD_LINKS = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EXDEV)
@@ -36,6 +38,16 @@ class OutageError(OmtsegError):
 
 class CredentialsError(StorageError, OutageError):
     """The object store refuses the credentials themselves. As in an outage, every case would fail."""
+
+
+class Held(NamedTuple):
+    """What is known of a file on S3 without asking."""
+
+    content: bytes | None = None
+    etag: str | None = None
+
+
+_held: ContextVar[dict[str, Held | None]] = ContextVar("held")
 
 
 def is_remote(path: str) -> bool:
@@ -78,7 +90,8 @@ def exists(path: str) -> bool:
 def read_bytes(path: str, limit: int | None = None) -> bytes:
     """The file's content, or only its first `limit` bytes."""
     if is_remote(path):
-        return _s3().read(path, limit)
+        content = _recall(path).content
+        return _s3().read(path, limit) if content is None else content[:limit]
     with _explained("read", path), open(path, "rb") as file:
         status = os.fstat(file.fileno())
         if limit is not None and stat.S_ISREG(status.st_mode):  # a pipe has no size
@@ -172,14 +185,58 @@ def remove(path: str) -> None:
 def digest(path: str) -> str:
     """The SHA-256 of the file's content, in hexadecimal, wherever it is stored. On S3 it costs a download."""
     if is_remote(path):
-        return _s3().sha256(path)
+        content = _recall(path).content
+        return _s3().sha256(path) if content is None else hashlib.sha256(content).hexdigest()
     with _explained("read", path), open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def etag(path: str) -> str | None:
     """S3's tag for this upload of the file, or None on a disk. The same content can get another tag."""
-    return _s3().etag(path) if is_remote(path) else None
+    return (_recall(path).etag or _s3().etag(path)) if is_remote(path) else None
+
+
+def etags(paths: Iterable[str]) -> dict[str, str | None]:
+    """The ETags of those paths that are on S3, up to 1,000 in a request. A missing file has None.
+
+    Paths whose listing is refused are left out, since they may still be readable one by one.
+    """
+    listed: dict[str, str | None] = {}
+    if remote := list(filter(is_remote, paths)):
+        try:
+            listed.update(_s3().etags(remote))
+        except OutageError:
+            raise
+        except (StorageError, FileNotFoundError):
+            pass
+    return listed
+
+
+def usual_etag(content: bytes) -> str:
+    """The tag that S3 gives this content, unless it goes in parts or is encrypted under KMS."""
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+
+
+@contextmanager
+def holding(paths: Iterable[str] = (), known: Mapping[str, Held] | None = None) -> Iterator[None]:
+    """Within the block, one download of each of `paths` serves `read_bytes`, `digest` and `etag`.
+
+    They then also agree with each other, and see no later write. What is `known` is not asked for at all. Files on a
+    disk are read as ever, and so is the content of those above MAX_HELD_BYTES.
+    """
+    token = _held.set({**dict.fromkeys(paths), **(known or {})})
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def _recall(path: str) -> Held:
+    files = _held.get({})
+    if path not in files:
+        return Held()
+    held = files[path] = files[path] or Held(*_s3().download(path, MAX_HELD_BYTES))
+    return held
 
 
 def free_bytes(folder: str) -> int | None:

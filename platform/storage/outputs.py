@@ -98,6 +98,11 @@ class OutputFolder:
             _tell(f"{self.path(name)} is not as omtseg wrote it, so it was kept. The new one is {self.path(place)}.")
         return self.path(place)
 
+    def write_new(self, name: str, data: bytes) -> str:
+        """Like `write`, in fewer requests, for a picture or an image whose name was seen to be free."""
+        storage.create_bytes(self._receipt(name, data), b"")
+        return self.path(name) if storage.create_bytes(self.path(name), data) else self.write(name, data)
+
     def write_csv(self, name: str, rows: Sequence[Mapping[str, Any]], columns: Iterable[str] | None = None) -> str:
         return self.write(name, encode_csv(rows, columns))
 

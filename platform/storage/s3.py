@@ -1,9 +1,10 @@
 """S3 behind `storage`: each of its operations as requests that are safe to repeat."""
 
+import bisect
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
@@ -35,6 +36,17 @@ class Store:
                 raise
             with closing(body):
                 return bytes(body.read()[:limit])
+
+        return self._client.request(path, get)
+
+    def download(self, path: str, max_bytes: int) -> tuple[bytes | None, str]:
+        """The content, unless there is more than `max_bytes` of it, and its ETag."""
+
+        def get(s3: Any) -> tuple[bytes | None, str]:
+            answer = s3.get_object(**_address(path))
+            with closing(answer["Body"]) as body:
+                fits = answer.get("ContentLength", max_bytes + 1) <= max_bytes
+                return bytes(body.read()) if fits else None, str(answer["ETag"]).strip('"')
 
         return self._client.request(path, get)
 
@@ -105,6 +117,32 @@ class Store:
             return str(answer["ETag"]).strip('"')
 
         return self._client.request(path, head)
+
+    def etags(self, paths: Iterable[str]) -> Iterator[tuple[str, str | None]]:
+        keys_by_bucket: dict[str, list[str]] = {}
+        for bucket, key in map(_split, paths):
+            keys_by_bucket.setdefault(bucket, []).append(key)
+        for bucket, keys in keys_by_bucket.items():
+            for key, etag in self._listed_etags(bucket, sorted(keys)):
+                yield f"s3://{bucket}/{key}", etag
+
+    def _listed_etags(self, bucket: str, keys: list[str]) -> Iterator[tuple[str, str | None]]:
+        """Each page starts just before the next of the sorted `keys`, which passes over the bucket's other files."""
+        prefix = os.path.commonprefix(keys)  # noqa: RUF071 (a prefix on S3 need not be a folder)
+        done, last = 0, ""
+        while done < len(keys):
+            after = max(last, keys[done][:-1])
+            start = {"StartAfter": after} if after > prefix else {}
+            place = f"s3://{bucket}/{prefix}"
+            page = self._call(place, "list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=PAGE_SIZE, **start)
+            listed = {item["Key"]: item["ETag"].strip('"') for item in page.get("Contents", [])}
+            end = len(keys)
+            if page.get("IsTruncated"):
+                if (furthest := max(listed, default="")) <= last:
+                    return  # the store does not move on, so the rest stay unknown
+                last, end = furthest, bisect.bisect_right(keys, furthest, lo=done)
+            yield from ((key, listed.get(key)) for key in keys[done:end])
+            done = end
 
     def exists(self, path: str) -> bool:
         # Listings, unlike HEAD requests, tell a missing key from a missing bucket. A key sorts before its extensions.

@@ -3,14 +3,17 @@
 import itertools
 import math
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, TypeVar
 
 import botocore.session
 from botocore.config import Config
+from botocore.utils import parse_timestamp
 
 from omtseg.storage import OutageError, StorageError
 from omtseg.storage.s3_errors import BUSY_STATUSES, FAILURES, Failure
@@ -20,6 +23,7 @@ SILENCE_S = 15.0  # after which a request has failed
 LAST_SILENCE_S = 2.0  # the same, once patience has run out
 OUTAGE_GAP_S = 20.0  # a failure that comes this long after the last one begins a new outage
 
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z")
 _Result = TypeVar("_Result")
 
 
@@ -35,6 +39,7 @@ class _Connection:
         )
         session = botocore.session.Session()
         session.set_default_client_config(config)
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_timestamp)
         if region := os.environ.get("AWS_REGION"):  # botocore itself reads only AWS_DEFAULT_REGION
             session.set_config_variable("region", region)
         self.role_service_busy = False
@@ -122,6 +127,11 @@ class Client:
             connection = self._connections.get(silence_s) or _Connection(silence_s)
             self._connections[silence_s] = connection
             return connection
+
+
+def _timestamp(value: Any) -> Any:
+    """A listing has an ISO date for each file, on which botocore's general parser would spend much of the time."""
+    return datetime.fromisoformat(value) if _ISO_DATE.fullmatch(str(value)) else parse_timestamp(value)
 
 
 def _ending_on_outage() -> bool:

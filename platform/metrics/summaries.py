@@ -53,24 +53,25 @@ class ScoreComparison:
 
 def summarise_cases(cases: Sequence[CaseScores]) -> list[ScoreSummary]:
     summaries = []
-    for metric, region in itertools.product(WORST, region_names(cases)):
+    for region in region_names(cases):
         having = [case for case in cases if region in case.regions]
-        statuses = Counter(case.status for case in having)
-        scores = [case.score(region, metric) for case in having if case.status != TRAINED_ON]
-        summaries.append(
+        statuses, rule = Counter(case.status for case in having), _rule_names(having)
+        unseen = [case for case in having if case.status != TRAINED_ON]
+        summaries += [
             ScoreSummary(
                 region=region,
                 metric=metric,
-                **(vars(summarise(scores)) if scores else {}),
+                **(vars(summarise([case.score(region, metric) for case in unseen])) if unseen else {}),
                 expected=len(having),
                 scored=statuses[OK],
                 missing=statuses[MISSING],
                 failed=statuses[FAILED],
                 trained_on=statuses[TRAINED_ON],
-                rule=_rule_names(having),
+                rule=rule,
             )
-        )
-    return summaries
+            for metric in WORST
+        ]
+    return sorted(summaries, key=lambda summary: list(WORST).index(summary.metric))
 
 
 def unseen_pairs(ours: Sequence[CaseScores], theirs: Sequence[CaseScores]) -> list[Pair]:

@@ -45,9 +45,10 @@ def write_report(folder: str) -> str:
         duration=_duration(saved.status.get("seconds") or 0),
         notes=[*saved.status.get("notes", ()), *saved.unreadable],
         failures=_failures(saved),
+        max_failures=sections.MAX_CASES,
         tiles=sections.tiles(saved),
         summary_tables=sections.summary_tables(saved),
-        case_tables=sections.case_tables(saved),
+        case_tables=sections.case_tables(saved, ranked),
         charts=curves.learning_curves(
             saved.tables["history"],
             sweep_plots.trial_values(sections.ranked_trials(saved)),

@@ -1,13 +1,17 @@
 """The page's headline figures and tables, from saved rows."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from omtseg.config.task import WHOLE_TUMOUR
 from omtseg.data.labels import volume_column
 from omtseg.metrics.statistics import paired_difference, summarise
 from omtseg.report.saved import Row, Saved, grouped, number, numbers
 
+# A longer table makes the page slow to write and to open.
+MAX_CASES = 1000
 # Cells of these columns are names, even where they look like numbers.
 _TEXT_COLUMNS = ("case", "trial", "model", "region", "labels")
 # These go last, where they do not push the figures out of sight.
@@ -53,7 +57,7 @@ def tiles(saved: Saved) -> list[Tile]:
         region = saved.task.magnified
         if volumes := numbers([row for row in cases if row.get("status") != "failed"], volume_column(region)):
             name = "whole tumour" if region == WHOLE_TUMOUR else region
-            found.append(Tile(f"Median {name}", f"{summarise(volumes).median:.1f} mL"))
+            found.append(Tile(f"Median {name}", f"{median(volumes):.1f} mL"))
     for row in _validation_summary(saved):
         found.append(
             Tile(f"{row['region']} Dice, {row['split']}", f"{float(row['mean']):.3f}", _interval(row, "95% interval "))
@@ -98,20 +102,23 @@ def summary_tables(saved: Saved) -> list[Table]:
     return [table for table in candidates if table.rows]
 
 
-def case_tables(saved: Saved) -> list[Table]:
-    """The tables with a row for each case, worst first."""
-    place = {case: index for index, case in enumerate(ranked_cases(saved))}
+def case_tables(saved: Saved, ranked: Iterable[str]) -> list[Table]:
+    """The tables with rows for each case, in the order of `ranked_cases`, and only for the first MAX_CASES."""
+    place = {case: index for index, case in enumerate(ranked)}
     titles = {
         "scores": ("Scores", "The lowest mean Dice is first. Distances are in mm."),
         "differences": ("Differences", "Each difference is these predictions minus the others."),
         "cases": ("Cases", "The most doubtful case is first. Volumes are in mL."),
         "validation": ("Held-out cases", "The lowest mean Dice is first."),
     }
-    return [
-        _table(key, title, caption, sorted(rows, key=lambda row: place.get(row.get("case", ""), len(place))))
-        for key, (title, caption) in titles.items()
-        if (rows := saved.tables[key])
-    ]
+    tables = []
+    for key, (title, caption) in titles.items():
+        by_case = grouped(saved.tables[key], "case")
+        shown = sorted(by_case, key=lambda case: place.get(case, len(place)))[:MAX_CASES]
+        rest = f" This page holds the first {len(shown):,} of {len(by_case):,} cases. All are in {key}.csv."
+        if rows := list(itertools.chain.from_iterable(map(by_case.__getitem__, shown))):
+            tables.append(_table(key, title, caption + (rest if len(shown) < len(by_case) else ""), rows))
+    return tables
 
 
 def ranked_trials(saved: Saved) -> list[Row]:

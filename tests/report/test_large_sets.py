@@ -1,0 +1,57 @@
+import re
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from omtseg.infer import case_table
+from omtseg.infer.case_table import CaseTable, Source, read_rows
+from omtseg.metrics import statistics
+from omtseg.report import recording, sections
+
+
+@pytest.mark.parametrize("outliers", [1, 4, 300])
+def test_a_large_samples_interval_is_that_of_the_exact_bootstrap(outliers):
+    size = 50_000
+    summary = statistics.summarise([374.0] * outliers + [0.0] * (size - outliers))
+    counts = np.array([summary.low, summary.high]) * size / 374
+    assert counts == pytest.approx(stats.binom.ppf([0.025, 0.975], size, outliers / size), abs=1.01)
+    assert summary.low >= 0
+
+
+def test_binned_resamples_agree_with_single_draws(monkeypatch):
+    distances_mm = np.append(np.random.default_rng(1).lognormal(size=1000), [374, 374])
+    drawn = statistics.summarise(distances_mm)
+    monkeypatch.setattr(statistics, "MAX_DRAWN_SINGLY", 10)
+    binned = statistics.summarise(distances_mm)
+    assert binned != drawn
+    assert (binned.low, binned.high) == pytest.approx((drawn.low, drawn.high), abs=0.03 * (drawn.high - drawn.low))
+
+
+def test_a_long_table_shows_the_cases_that_matter_and_counts_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(sections, "MAX_CASES", 4)
+    rows = [{"case": f"c{number}", "status": "ok", "doubt": number / 10} for number in range(9)]
+    rows[0]["review"], rows[1]["status"] = True, "failed"
+    with recording(str(tmp_path), "predict") as status:
+        status.failures += [{"case": f"f{number}", "message": "unreadable"} for number in range(5)]
+        table = CaseTable(str(tmp_path))
+        for row in rows:
+            table.add(row, Source())
+        table.save()
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall(r"<td>(c\d)", page) == ["c1", "c0", "c8", "c7"]
+    assert all(text in page for text in ("4 of 9 cases. All are in cases.csv", "8 of 9", "4 of 6 failures"))
+    assert page.count("unreadable") == 4
+
+
+def test_saving_as_cases_finish_writes_a_few_rows_for_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(case_table, "SAVE_SECONDS", -1)
+    monkeypatch.setattr(case_table, "_SMALL_TABLE_ROWS", 0)
+    written, write = [], case_table.write_csv
+    monkeypatch.setattr(case_table, "write_csv", lambda *given: written.append(len(given[1])) or write(*given))
+    table = CaseTable(str(tmp_path))
+    for number in range(500):
+        table.add({"case": f"c{number}", "status": "ok"}, Source())
+        table.save_if_due()
+    assert sum(written) <= 3 * 500
+    assert len(read_rows(str(tmp_path))) >= 500 * 2 / 3

@@ -186,7 +186,9 @@ class _Job:
                 compute=pool,
                 num_gpus=1,
                 num_cpus=0,  # so that the actors can never starve the steps that feed them
-                max_task_retries=1,  # with none, a task would fail for reaching an actor that is starting again
+                # Ray Data replaces a dead actor. If Ray restarted it, tasks in its queue could wait for ever.
+                max_restarts=0,
+                max_task_retries=-1,  # so a task fails only once the actor is known to be dead, and no other is sent
             )
         return dataset
 

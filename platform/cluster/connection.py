@@ -8,10 +8,9 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from omtseg.cluster import private_cluster
@@ -243,12 +242,6 @@ def on_this_node() -> dict[str, str]:
     import ray
 
     return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-
-
-def side_by_side(jobs: Sequence[Callable[[], object]], at_once: int) -> None:
-    """Run jobs in threads that Ctrl-C does not wait for. If one fails, the others finish before its error is raised."""
-    with ThreadPool(at_once) as threads:
-        threads.map(lambda job: job(), jobs, chunksize=1)
 
 
 class StageLock:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from omtseg.cluster import connection
+from omtseg.cluster import connection, threads
 from omtseg.config.settings import Schedule, TrainSettings
 from omtseg.errors import InputError, OmtsegError
 from omtseg.models.devices import pick_device
@@ -80,13 +80,15 @@ def launch(
     from ray.exceptions import RayActorError
     from ray.train import ControllerError, TrainingFailedError
 
-    failures_here, furthest = 0, 0
+    failures_here, furthest, interruptions = 0, 0, threads.interruptions
     while saved_step() is not None:
         try:
             # In the main thread, Ray Train would turn Ctrl-C into a successful exit.
-            connection.side_by_side([partial(_launch_once, work, workers, name, at_once)], 1)
+            threads.side_by_side([partial(_launch_once, work, workers, name, at_once)], 1)
             return
         except (TrainingFailedError, RayActorError) as error:
+            if threads.interruptions != interruptions:
+                raise OmtsegError("Training was interrupted.") from None
             if isinstance(error, ControllerError) and not _has_room(workers, at_once):
                 say("Waiting for the cluster to free or add the training workers' CPUs and GPUs.")
                 continue

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omtseg import storage
-from omtseg.cluster import connection
+from omtseg.cluster import threads
 from omtseg.cluster.launching import Workers
 from omtseg.cluster.tracking import check_tracker
 from omtseg.config import layers
@@ -145,7 +145,7 @@ def _run_all(pipelines: Sequence[Pipeline], at_once: int) -> None:
         for pipeline in pipelines:
             pipeline.run()
     else:
-        connection.side_by_side([pipeline.run for pipeline in pipelines], at_once)
+        threads.side_by_side([pipeline.run for pipeline in pipelines], at_once)
 
 
 def _accept_changes(

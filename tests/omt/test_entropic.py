@@ -36,7 +36,9 @@ def test_one_level_agrees_with_dense_sinkhorn():
     plan = ot.sinkhorn(
         np.full(216, 1 / 216), mass, ot.dist(y, x) / 2, level.epsilon, method="sinkhorn_log", numItermax=5000
     )
-    np.testing.assert_allclose(level.read_map(u, entropic.cube_axis(6, u.device)).reshape(3, -1).T, 216 * plan @ x, atol=2e-4)
+    np.testing.assert_allclose(
+        level.read_map(u, entropic.cube_axis(6, u.device)).reshape(3, -1).T, 216 * plan @ x, atol=2e-4
+    )
 
 
 @pytest.mark.parametrize(("shape", "spacing_mm"), [((40, 40, 40), (1, 1, 1)), ((30, 50, 20), (2, 1, 3))])

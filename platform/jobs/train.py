@@ -94,16 +94,20 @@ def train(
         study.splits.train(folds.only)  # refuses a fold that does not exist
         settings = with_sequences(settings, study.task.sequences)
         check_settings(settings, study.task)
-        # Later commands may bring other workers, which must not change what is trained.
-        workers = record.get("batch_workers", 1) if record.get("training") else settings.train.workers
+        # Later commands may bring other workers, which must not change a network unless its batch is set anew.
+        workers_before = record.get("batch_workers", {"net0": 1, "train": 1})
+        workers = {
+            section: count if record.get("training") and f"{section}.batch" not in changes else settings.train.workers
+            for section, count in workers_before.items()
+        }
         fitted = _fitted(settings, study, workers)
         if (fitted.train.batch, fitted.net0.batch) != (settings.train.batch, settings.net0.batch):
             schedule = f"a batch of {fitted.train.batch} at a rate of {fitted.train.learning_rate:g}"
-            note(status, f"So that {workers} workers can share each batch, the main network trains with {schedule}.")
+            note(status, f"So that the workers can share each batch, the main network trains with {schedule}.")
         study = with_etag_names(study, fitted)
         pipelines = [Pipeline(study, fitted, number) for number in range(study.splits.folds) or [None]]
         if changes:
-            _accept_changes(pipelines, changes, workers, status)
+            _accept_changes(pipelines, changes, workers_before, status)
         chosen = [pipeline for pipeline in pipelines if folds.only in (None, pipeline.fold)]
         unfinished = [pipeline for pipeline in chosen if pipeline.finished() is None]
         at_once = 1
@@ -135,9 +139,11 @@ def train(
         return _conclude(study, fitted, finished, len(pipelines), status)
 
 
-def _fitted(settings: Settings, study: Study, workers: int) -> Settings:
-    """The settings with what follows from the cases and from the number of workers."""
-    return with_shared_batches(with_spacing(settings, study.training(None)), workers)
+def _fitted(settings: Settings, study: Study, workers: dict[str, int]) -> Settings:
+    """The settings with what follows from the cases, and from the number of workers of each section's network."""
+    for section, count in workers.items():
+        settings = with_shared_batches(settings, count, [section])
+    return with_spacing(settings, study.training(None))
 
 
 def _run_all(pipelines: Sequence[Pipeline], at_once: int) -> None:
@@ -149,7 +155,7 @@ def _run_all(pipelines: Sequence[Pipeline], at_once: int) -> None:
 
 
 def _accept_changes(
-    pipelines: Sequence[Pipeline], changes: dict[str, tuple[Any, Any]], workers: int, status: Status
+    pipelines: Sequence[Pipeline], changes: dict[str, tuple[Any, Any]], workers: dict[str, int], status: Status
 ) -> None:
     """Refuse the new settings that would change a finished network."""
     study = pipelines[0].study

@@ -16,7 +16,7 @@ from omtseg import storage
 from omtseg.cluster import launching
 from omtseg.errors import OmtsegError
 from omtseg.models import weights
-from omtseg.models.devices import room_for_cases
+from omtseg.models.devices import RESIDENT_GB, room_for_cases
 from omtseg.models.distributed import gathered, rank_and_world
 from omtseg.models.phase import Phase
 from omtseg.models.transfer import transfer
@@ -82,6 +82,11 @@ class NetworkJob:
             with temporary_cache(feed.cache) if storage.is_remote(self.run.folder) else nullcontext():
                 self._train_and_save(device, batches_from, on_ray=ray_cpus is not None)
         except torch.OutOfMemoryError:
+            if phase.schedule.batch == world:
+                raise OmtsegError(
+                    f"A GPU ran out of memory with a single sample. Lower {phase.view.side_key} or network.widths, "
+                    f"or set {RESIDENT_GB}=0 so that no cases are kept there."
+                ) from None
             raise OmtsegError(
                 f"A GPU ran out of memory with {phase.section}.batch={phase.schedule.batch}. Run the command again "
                 "with a lower one, or share it among more train.workers. The shards are kept."

@@ -223,13 +223,14 @@ def with_spacing(settings: Settings, entries: Sequence[CheckedCase]) -> Settings
     return layers.apply(settings, {"view.spacing_mm": round(spacing_mm, 3)})
 
 
-def with_shared_batches(settings: Settings, workers: int) -> Settings:
+def with_shared_batches(settings: Settings, workers: int, sections: Sequence[str] = ("net0", "train")) -> Settings:
     """Raise each batch that `workers` cannot share to the next that they can, and its rate by the root of that factor.
 
     The epochs stay, so a network sees as many samples, in fewer and larger steps.
     """
     changes: dict[str, float] = {}
-    for section, schedule in (("net0", settings.net0), ("train", settings.train)):
+    for section in sections:
+        schedule = getattr(settings, section)
         if (batch := math.ceil(schedule.batch / workers) * workers) != schedule.batch:
             rate = float(f"{schedule.learning_rate * math.sqrt(batch / schedule.batch):.4g}")
             changes |= {f"{section}.batch": batch, f"{section}.learning_rate": rate}

@@ -3,7 +3,7 @@
 The cases are dealt into lanes, one for each place in the batch, and a worker holds only its own places' lanes. What a
 step draws therefore depends on the seed and the step, and not on the number of workers. A worker whose cases fit on its
 device keeps them all. Otherwise each lane has a window of a few cases, each of which gives several samples before the
-next takes its place.
+next takes its place. The two ways draw different samples.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from omtseg import storage
 from omtseg.models.phase import Phase
-from omtseg.training.samples import draw_sample
+from omtseg.training.samples import draw_sample, training_case
 from omtseg.training.shard_cache import read_cached
 from omtseg.training.shards import DamagedShardError, Row, read_shard
 from omtseg.training.stored_case import StoredCase, rows_from_format_1
@@ -81,7 +81,7 @@ class Feed:
             return (self._draw(step, place, resident) for step in steps for place in places)
 
         def load(case: int) -> StoredCase:
-            stored = StoredCase.of(self._training_rows(self.shards[case], cached=not resident))
+            stored = training_case(self.phase, self._training_rows(self.shards[case], cached=not resident))
             return stored.pinned() if device.type == "cuda" else stored
 
         held: dict[tuple[int, int], tuple[int, StoredCase]] = {}
@@ -143,10 +143,12 @@ class Feed:
             lap, case = visited(count)
             return _Draw(position, place=(lane, case), case=case, load=0, variant=lap + case)
         visit, place = divmod(count, self._window)
+        schedule = self.phase.schedule
+        draws = min(DRAWS_PER_LOAD, schedule.epochs * schedule.samples_per_case)  # more would leave cases unseen
         # The places are out of step with each other, so that cases are loaded at an even pace.
-        turn, drawn = divmod(visit + place * DRAWS_PER_LOAD // self._window, DRAWS_PER_LOAD)
+        turn, drawn = divmod(visit + place * draws // self._window, draws)
         lap, case = visited(turn * self._window + place)
-        return _Draw(position, place=(lane, place), case=case, load=turn, variant=lap * DRAWS_PER_LOAD + drawn + case)
+        return _Draw(position, place=(lane, place), case=case, load=turn, variant=lap * draws + drawn + case)
 
 
 def _loads(draws: Iterable[_Draw]) -> Iterator[int]:

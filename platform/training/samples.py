@@ -83,6 +83,19 @@ def validation_rows(phase: Phase, scan: Scan, case: Case, located: Tensor | None
     yield gamma, phase.view.stored(phase.view.place(scan, _tumour(phase, located), gamma), scan)
 
 
+def training_case(phase: Phase, rows: Sequence[Row]) -> StoredCase:
+    """A training shard's case. If it has no maps, one is made, to tell how far the scan must be smoothed."""
+    case = StoredCase.of(rows)
+    if case.maps:
+        return case
+    state = phase.view.store(_scan_of(case), _tumour(phase, case.more.get("located")), phase.sampling.predict_gamma)
+    return replace(case, widest_mm=float(state.get("cell_mm", 0)))
+
+
+def _scan_of(case: StoredCase) -> Scan:
+    return Scan(case.intensities(), case.more["brain"], case.more["guide"], case.spacing_mm)
+
+
 def draw_sample(phase: Phase, case: StoredCase, variant: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """One sample, on the case's device: the image (*spatial, C) in float32, and the labels (*spatial)."""
     view, device = phase.view, case.image.device
@@ -97,16 +110,17 @@ def draw_sample(phase: Phase, case: StoredCase, variant: int, rng: np.random.Gen
 
 def _fresh_map(phase: Phase, case: StoredCase, rng: np.random.Generator) -> Row:
     """A new map, with γ anywhere in the range of the phase's."""
-    scan = Scan(case.intensities(), case.more["brain"], case.more["guide"], case.spacing_mm)
     gamma = rng.uniform(min(phase.sampling.gammas), max(phase.sampling.gammas))
     with one_thread():
-        return varied_map(phase, scan, case.more.get("located"), gamma, rng)
+        return varied_map(phase, _scan_of(case), case.more.get("located"), gamma, rng)
 
 
 def _cut_by_view(phase: Phase, case: StoredCase, state: Row, rng: np.random.Generator) -> tuple[StoredCase, Lattice]:
     """For a view with a placement or a `draw` of its own: its sample, as a case that a lattice covers exactly."""
     device = case.image.device
-    placement = phase.view.restore({name: tensor.to(device) for name, tensor in state.items()})
+    brain = case.more["brain"] if "brain" in case.more else (case.image != 0).any(-1)
+    on_device = {name: tensor.to(device) for name, tensor in state.items()}
+    placement = phase.view.restore({"brain": brain, "spacing_mm": torch.tensor(case.spacing_mm), **on_device})
     image, labels = phase.view.draw(placement.to_cube(case.intensities()), placement.to_cube(case.labels), rng)
     if phase.view.spatial_dims == 2:
         image, labels = image[..., None], labels[..., None]

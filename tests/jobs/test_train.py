@@ -8,7 +8,7 @@ import pytest
 from omtseg import storage
 from omtseg.config import layers
 from omtseg.data.phantoms import make_phantom, write_phantom
-from omtseg.errors import InputError
+from omtseg.errors import InputError, OmtsegError
 from omtseg.infer import Segmenter
 from omtseg.jobs.clean import clean
 from omtseg.jobs.prepare import prepare
@@ -321,3 +321,13 @@ def test_a_batch_follows_the_workers_with_which_the_run_began(phantoms, tmp_path
     before = stamps(tmp_path, "*.safetensors")
     train(str(phantoms), str(tmp_path), tiny({"train.workers": 3, "net0.batch": 8}))
     assert stamps(tmp_path, "*.safetensors") == before
+
+
+def test_a_raised_batch_can_be_lowered_for_fewer_workers(phantoms, tmp_path, monkeypatch):
+    monkeypatch.setattr("omtseg.cluster.launching.Workers.require_ray", lambda _: None)
+    with pytest.raises(OmtsegError, match="lower rate"):
+        train(str(phantoms), str(tmp_path), tiny({"train.workers": 4, "train.learning_rate": 1e30}))
+    net0 = stamps(tmp_path / "networks", "*.safetensors")
+    settings = Segmenter.load(train(str(phantoms), str(tmp_path), tiny({"train.batch": 1})).model).settings
+    assert (settings.net0.batch, settings.train.batch) == (4, 1)
+    assert net0 and net0.items() < stamps(tmp_path / "networks", "*.safetensors").items()

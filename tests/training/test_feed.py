@@ -23,13 +23,13 @@ from omtseg.data.views import VIEWS
 from omtseg.data.views.affine import AffineMap
 from omtseg.data.views.base import View
 from omtseg.data.views.lattice import Lattice, sample_image, sample_labels, sample_on_device
+from omtseg.data.views.omt import OmtView
 from omtseg.errors import InputError
 from omtseg.metrics import dice
 from omtseg.models.phase import phases_of
 from omtseg.training import shards
 from omtseg.training.feed import DRAWS_PER_LOAD, Feed
-from omtseg.training.samples import draw_sample, training_rows
-from omtseg.training.stored_case import StoredCase
+from omtseg.training.samples import draw_sample, training_case, training_rows
 from omtseg.training.trainer import Trainer
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
@@ -48,7 +48,7 @@ def phase_of(**overrides):
 
 def stored(phase, case, tmp_path, located=None):
     shards.write_shard(path := str(tmp_path / "shard"), training_rows(phase, Scan.of(case, "zscore"), case, located, 0))
-    return StoredCase.of(shards.read_shard(path)).to(CPU)
+    return training_case(phase, shards.read_shard(path)).to(CPU)
 
 
 def test_both_samplers_interpolate_as_scipy_does():
@@ -278,3 +278,28 @@ def test_a_step_reads_nothing_back_from_its_device(tmp_path, optimiser):
         assert not reads.names
         trainer.synchronise()
     assert reads.names
+
+
+def test_one_streamed_epoch_shows_every_case(tmp_path):
+    feed = Feed(phase_of(omt__size=8, train__epochs=1), numbered_shards(tmp_path, 64), str(tmp_path))
+    assert sorted(case for case, _ in drawn(feed, range(feed.steps_per_epoch), resident=False)) == list(range(64))
+
+
+def test_fresh_maps_smooth_the_scan_as_stored_ones_do(case, tmp_path):
+    fresh, kept = (stored(phase_of(omt__size=24, train__fresh_views=on), case, tmp_path) for on in (True, False))
+    assert fresh.smoothed is not None and fresh.widest_mm == pytest.approx(kept.widest_mm, rel=0.1)
+
+
+def test_training_follows_the_overrides_of_a_view_built_on_omt(case, tmp_path, monkeypatch):
+    class Mine(OmtView):
+        def place(self, scan, tumour, gamma, rotation=None):
+            return super().place(scan, tumour, 3, rotation)
+
+        def draw(self, image, labels, rng):
+            return image[:, 8:24, 8:24, 8:24], labels[8:24, 8:24, 8:24]
+
+    monkeypatch.setitem(VIEWS, "mine", Mine)
+    phase, scan = phase_of(view__name="mine", omt__size=32, augment__orientations="none"), Scan.of(case, "zscore")
+    image, _ = draw_sample(phase, stored(phase, case, tmp_path), 0, np.random.default_rng(0))
+    expected = phase.view.place(scan, None, 1).to_cube(scan.image)[:, 8:24, 8:24, 8:24]
+    assert (image.movedim(-1, 0) - expected).abs().mean() < 0.05 * expected.std()

@@ -46,7 +46,7 @@ class OmtView(CubeView):
 
     def store(self, scan: Scan, tumour: Tensor | None, gamma: float, rotation: Tensor | None = None) -> State:
         """Only the knots are solved for, and on a coarse density, which takes a fraction of a whole map's time."""
-        if self.own.solver != "entropic":
+        if self.own.solver != "entropic" or type(self).place is not OmtView.place:
             return super().store(scan, tumour, gamma, rotation)
         coarse = scan.coarse
         tumour = None if tumour is None else block_shares(tumour, coarse.steps) >= _LEAST_TUMOUR_SHARE
@@ -70,6 +70,8 @@ class OmtView(CubeView):
     ) -> Lattice | None:
         if "knots" not in state:
             return super().lattice(state, tumour_voxels, rng, device)
+        if rng is not None and type(self).draw is not CubeView.draw:
+            return None
         return Lattice(state["knots"] / _LEVELS_PER_UNIT, (self.side,) * 3)
 
     def _stored_knots(self, knots: Tensor, scan: Scan) -> State:

@@ -180,14 +180,14 @@ def test_a_public_bucket_needs_no_credentials_and_a_private_one_says_so(relay, b
 
 
 def test_all_requests_share_one_wait(relay, bucket, monkeypatch):
-    monkeypatch.setattr(s3_client, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(s3_client, "PATIENCE_S", 3.0)
     relay.answer = lambda request: BUSY
     started, attempts = time.monotonic(), []
     for _ in range(3):
         with pytest.raises(storage.OutageError):
             storage.write_bytes(f"{bucket}/status", b"")
         attempts.append(len(relay.requests) - sum(attempts))
-    assert time.monotonic() - started >= 0.5 and attempts[0] > 1 and attempts[1:] == [1, 1]
+    assert time.monotonic() - started >= 3.0 and attempts[0] > 1 and attempts[1:] == [1, 1]
 
     relay.answer = Request.forward
     storage.write_bytes(f"{bucket}/status", b"")

@@ -29,7 +29,6 @@ LONG_JOB_ITEMS = 40  # for each CPU
 MOST_OVERESTIMATE = 30  # of an item's seconds. The few that were timed may have had nothing to do
 WORKER_DEATHS = 3  # with an item alone in its task, before it is given up
 LOST = "the worker died each time that it took this case, most likely for lack of memory. Give the workers more."
-SAME_SOFTWARE = connection.SAME_SOFTWARE
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def stream(
             ) from None
         except RayError as error:
             raise OmtsegError(
-                f"{description} failed in Ray, through no fault of a case. {SAME_SOFTWARE}\n{error}"
+                f"{description} failed in Ray, through no fault of a case. {connection.SAME_SOFTWARE}\n{error}"
             ) from None
     if job.waiting and lost is None:
         raise OmtsegError(f"{description} failed for {len(job.waiting)} case(s): {LOST}")

@@ -163,5 +163,11 @@ def pooled(tasks: Iterable[Task]) -> Task:
     return widest
 
 
+def glioma_with(tissues: Iterable[str]) -> Task:
+    """The task with BraTS's three tissues, and with a cavity or a cyst if that is among `tissues`."""
+    further = {CAVITY: SCHEMES["brats2024"], CYST: SCHEMES["brats2024-ped"]}
+    return pooled(further.get(tissue, GLIOMA) for tissue in tissues)
+
+
 def _meaning(task: Task) -> dict[str, set[str]]:
-    return {region.name.casefold(): set(map(tissue_named, region.classes)) for region in task.regions}
+    return {region.casefold(): tissues for region, tissues in task.tissues_of_region.items()}

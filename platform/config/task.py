@@ -131,6 +131,14 @@ class Task(_Value):
         """The stored value of each class index."""
         return (0, *(kind.values[0] for kind in self.classes))
 
+    @property
+    def tissue_of_value(self) -> dict[int, str]:
+        return {value: kind.tissue for kind in self.classes for value in kind.values}
+
+    @property
+    def tissues_of_region(self) -> dict[str, set[str]]:
+        return {region.name: set(map(tissue_named, region.classes)) for region in self.regions}
+
     def index_of_tissue(self, tissue: str) -> int | None:
         return next((index for index, kind in enumerate(self.classes, 1) if kind.tissue == tissue), None)
 
@@ -159,7 +167,7 @@ class Task(_Value):
         Regions of the same tissues match first, and then those of one name. Two that each stand for the whole lesion
         match too, unless both list known tissues, which then differ.
         """
-        own, theirs = self._tissues_by_region(), other._tissues_by_region()
+        own, theirs = self.tissues_of_region, other.tissues_of_region
         wholes = (self._whole_region(), other._whole_region())
         ranked = []
         for pair in itertools.product(own, theirs):
@@ -199,9 +207,6 @@ class Task(_Value):
             "magnified": self.magnified,
             "absent": [tissue_named(name) for name in self.absent],
         }
-
-    def _tissues_by_region(self) -> dict[str, set[str]]:
-        return {region.name: set(map(tissue_named, region.classes)) for region in self.regions}
 
     def _whole_region(self) -> str | None:
         whole = (name for name in self.region_names if len(self.indices(name)) == len(self.classes))

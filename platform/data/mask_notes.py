@@ -25,7 +25,6 @@ from omtseg.data.labels import volume_column
 from omtseg.metrics.boxes import bounding_box
 from omtseg.storage.outputs import RECORDS, short_hash
 
-_HEADER_BYTES = 16384
 _TEXT_FIELDS = ("descrip", "aux_file", "db_name", "intent_name", "data_type")
 _DESCRIPTION = re.compile(rb"omtseg labels=([\w-]+) trained_on=([01])")
 
@@ -113,7 +112,7 @@ def find_note(file: nifti.Nifti, case: str | None = None, row: Mapping[str, Any]
 def peek_note(path: str) -> dict[str, Any]:
     """The note in the header of a .nii.gz, or nothing. It is quick, as no voxels are read, and so may be outdated."""
     try:
-        start = zlib.decompressobj(wbits=31).decompress(storage.read_bytes(path, _HEADER_BYTES), _HEADER_BYTES)
+        start = nifti.read_header_bytes(path)
         text = start[start.index(b'{"omtseg": {') :].decode("latin-1")
         return dict(json.JSONDecoder().raw_decode(text)[0]["omtseg"])
     except storage.StorageError:

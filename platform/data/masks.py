@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from omtseg.config.schemes import SCHEMES, is_glioma, with_all_classes
 from omtseg.config.task import Task
 from omtseg.data import anatomy, images
-from omtseg.data.find.discovery import MaskFile, find_masks
+from omtseg.data.find.masks import MaskFile, find_masks
 from omtseg.data.images import nifti
 from omtseg.data.images.frame import Grid
 from omtseg.data.labels import Labels, in_task, looks_binary, to_classes
@@ -163,10 +163,8 @@ def _with_added_classes(written: Task, given: Task | None, present: list[float])
         return written
     if written.any_value:
         return given
-    if given and _fits(given, present):
-        theirs = {value: kind.tissue for kind in given.classes for value in kind.values}
-        if tissues.items() <= theirs.items():
-            return given
+    if given and _fits(given, present) and tissues.items() <= given.tissue_of_value.items():
+        return given
     return with_all_classes(written)
 
 

@@ -9,8 +9,9 @@ from omtseg import storage
 from omtseg.cluster.fanout import fan_out
 from omtseg.config.task import Task
 from omtseg.data.find.descriptions.task_file import task_named
-from omtseg.data.find.discovery import MaskFile, find_cases, find_masks, find_predictions
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.find.files import CaseFiles
+from omtseg.data.find.masks import MaskFile, find_masks, find_predictions
 from omtseg.errors import Failure, InputError
 from omtseg.evaluation.all_cases import MaskFolder, check_permutation, jobs_to_repeat, on_shared_regions
 from omtseg.evaluation.one_case import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case

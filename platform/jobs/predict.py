@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from omtseg import storage
-from omtseg.data.case import Case, read_case
+from omtseg.data.case import Case
 from omtseg.data.find.files import CaseFiles, Found
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.mask_notes import keep_corrected_record
@@ -35,8 +35,7 @@ class _Measuring(Segmenting):
     """The rows that cases would have. Nothing is written."""
 
     def begin(self, files: CaseFiles) -> tuple[Case, Any]:
-        last = self.description.phases()[-1]
-        return read_case(files, last.task.sequences, working_mm=last.view.working_mm), None
+        return self.read_case(files), None
 
     def end(self, result: Segmentation, carried: Any) -> Row:
         return result.row

@@ -10,7 +10,7 @@ from omtseg import storage
 from omtseg.cluster.fanout import explain
 from omtseg.config.task import Task
 from omtseg.data import images
-from omtseg.data.case import Case, read_case
+from omtseg.data.case import Case
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.mask_notes import MaskNote, keep_record, read_record
 from omtseg.errors import InputError
@@ -18,8 +18,7 @@ from omtseg.infer.case_table import mask_path
 from omtseg.infer.earlier_mask import OF_ANOTHER_CASE, EarlierMask, Origin
 from omtseg.infer.result import Segmentation
 from omtseg.report import figure_name
-from omtseg.report.figures import case_figure
-from omtseg.runs.segmenting import Row, Segmenting
+from omtseg.runs.segmenting import Row, Segmenting, picture_of
 from omtseg.storage.outputs import OutputFolder, locked, require_shared
 
 
@@ -73,7 +72,6 @@ class Predicting(Segmenting):
             require_shared(self.out)
         if row := self._row_of_unchanged_files(files):
             return row
-        last = self.description.phases()[-1]
         earlier = None if self._is_new(files) else EarlierMask.read(self.mask_path(files.name), files.name)
         try:
             # Scans that already have a mask may need no download.
@@ -82,7 +80,7 @@ class Predicting(Segmenting):
                 return row
             with storage.holding(files.scan_paths):
                 origin = origin or Origin.of(files, None)
-                case = read_case(files, last.task.sequences, working_mm=last.view.working_mm)
+                case = self.read_case(files)
         except InputError as error:
             if isinstance(error, storage.StorageError) or earlier is None:
                 raise
@@ -186,7 +184,7 @@ class Predicting(Segmenting):
         if not self.only_mask:
             row["replaced_another_case"] = plan.replaces_another_case
             try:
-                companions[figure_name(name)] = _picture(result)
+                companions[figure_name(name)] = picture_of(result)
             except Exception as error:  # The mask stands without its picture.
                 row["message"] = f"No picture: {explain(error)}"
             self._keep_record(plan, content, companions, digest=row["mask_digest"])
@@ -248,10 +246,3 @@ def _etags(files: CaseFiles) -> Mapping[str, str | None]:
 
 def _mask_name(case: str) -> str:
     return mask_path("", case)
-
-
-def _picture(result: Segmentation) -> bytes:
-    case = result.case
-    return case_figure(
-        case.image[0], case.spacing_mm, result.task, result.labels, cube=result.cube, cube_labels=result.cube_labels
-    )

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from omtseg import storage
 from omtseg.config.task import Task
 from omtseg.report.colours import Legend, class_colours, error_colours
 
@@ -23,10 +22,6 @@ MIN_FIELD_MM = 96.0
 _CLASS_OPACITY, _ERROR_OPACITY = 0.35, 0.7
 # The axis that each plane cuts, its name, and the directions at its left and right edges.
 _PLANES = ((0, "sagittal", "A", "P"), (1, "coronal", "R", "L"), (2, "axial", "R", "L"))
-
-
-def figure_path(folder: str, case: str) -> str:
-    return storage.join(folder, figure_name(case))
 
 
 def figure_name(case: str) -> str:

@@ -10,7 +10,7 @@ from omtseg.cluster.fanout import explain
 from omtseg.config.schemes import task_key
 from omtseg.config.settings import Settings
 from omtseg.config.task import Task
-from omtseg.data.case import Case, read_case, relabelled
+from omtseg.data.case import Case, relabelled
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import by_region, in_region
 from omtseg.errors import Failure
@@ -18,11 +18,10 @@ from omtseg.infer.result import Segmentation
 from omtseg.metrics.overlap import Overlap
 from omtseg.models.saved import ModelDescription, Scores
 from omtseg.report import figure_name
-from omtseg.report.figures import case_figure
 from omtseg.report.progress import say
 from omtseg.runs.cases.checking import CheckedCase
 from omtseg.runs.publishing import assemble
-from omtseg.runs.segmenting import Row, Segmenting
+from omtseg.runs.segmenting import Row, Segmenting, picture_of
 from omtseg.runs.stages import Fold
 from omtseg.runs.study import Study
 from omtseg.storage.keys import key_of
@@ -54,16 +53,14 @@ class _Scoring(Segmenting):
         return False
 
     def begin(self, files: CaseFiles) -> tuple[Case, Any]:
-        last = self.description.phases()[-1]
-        case = read_case(files, last.task.sequences, with_labels=True, working_mm=last.view.working_mm)
-        return relabelled(case, self.task), None
+        return relabelled(self.read_case(files, with_labels=True), self.task), None
 
     def end(self, result: Segmentation, carried: Any) -> Row:
         case = result.case
         assert case.labels is not None
         if self.figures:
             try:
-                OutputFolder(self.figures).write(figure_name(case.name), _picture(result))
+                OutputFolder(self.figures).write(figure_name(case.name), picture_of(result, truth=case.labels))
             except storage.StorageError:
                 raise
             except Exception as error:  # the scores stand without their picture
@@ -77,19 +74,6 @@ class _Scoring(Segmenting):
             )
             row[f"dice_{region}"] = round(replace(Overlap.of(*masks), true=true_voxels[region]).dice, 4)
         return row | {"doubt": result.row["doubt"]}
-
-
-def _picture(result: Segmentation) -> bytes:
-    case = result.case
-    return case_figure(
-        case.image[0],
-        case.spacing_mm,
-        result.task,
-        result.labels,
-        truth=case.labels,
-        cube=result.cube,
-        cube_labels=result.cube_labels,
-    )
 
 
 def score_held_out(

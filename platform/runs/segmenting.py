@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from omtseg.cluster import connection
 from omtseg.cluster.fanout import LOST, Step, explain, fan_out, stream, uses_ray
 from omtseg.config.task import Task
-from omtseg.data.case import Case
+from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles
+from omtseg.data.labels import Labels
 from omtseg.data.scan import Scan
 from omtseg.infer.inference import Inference
 from omtseg.infer.packed_case import PackedCase, spread
@@ -23,6 +24,7 @@ from omtseg.infer.result import Findings, Segmentation, conclude, finish, segmen
 from omtseg.infer.segmenter import Segmenter
 from omtseg.models.devices import one_thread
 from omtseg.models.saved import ModelDescription, read_members
+from omtseg.report.figures import case_figure
 from omtseg.storage import StorageError
 
 Row = dict[str, Any]
@@ -48,6 +50,11 @@ class Segmenting(ABC):
     def wants_probabilities(self) -> bool:
         """If not, `end` may be given none, which spares their way back from the GPU."""
         return True
+
+    def read_case(self, files: CaseFiles, *, with_labels: bool = False) -> Case:
+        """The case with the sequences, and at the resolution, that the model needs."""
+        last = self.description.phases()[-1]
+        return read_case(files, last.task.sequences, with_labels=with_labels, working_mm=last.view.working_mm)
 
     def rows(self, cases: Sequence[CaseFiles], description: str) -> Iterator[Row]:
         settings = self.description.settings
@@ -143,6 +150,19 @@ class _Segmented:
     read: _Read
     findings: Findings
     probabilities: list[NDArray[np.float32]]  # for each region, at the brain's voxels
+
+
+def picture_of(result: Segmentation, truth: Labels | None = None) -> bytes:
+    case = result.case
+    return case_figure(
+        case.image[0],
+        case.spacing_mm,
+        result.task,
+        result.labels,
+        truth=truth,
+        cube=result.cube,
+        cube_labels=result.cube_labels,
+    )
 
 
 def _blamed(files: CaseFiles, error: Exception) -> Row:

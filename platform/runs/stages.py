@@ -232,11 +232,12 @@ def with_etag_names(study: Study, settings: Settings) -> Study:
 
     This finds them where that release's survey has been removed with the rest of `cache/`.
     """
-    names = possible_etag_names(study.run, study.entries.values())
+    if not (names := possible_etag_names(study.run, study.entries.values())):
+        return study
     entries = {name: replace(case, key=names.get(case.key, case.key)) for name, case in study.entries.items()}
     renamed = replace(study, entries=entries)
     folds = range(study.splits.folds) or [None]
-    if names and any(Pipeline(renamed, settings, fold).stages()[0].history for fold in folds):
+    if any(Pipeline(renamed, settings, fold).stages()[0].history for fold in folds):
         keep_etag_names(study.run, names)
         return renamed
     return study

@@ -9,7 +9,6 @@ from omtseg.errors import InputError
 from omtseg.report.progress import say
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
 from omtseg.runs.study import with_shared_batches
-from omtseg.storage.outputs import OutputFolder
 from omtseg.tune.boards import Boards
 from omtseg.tune.search import Search
 from omtseg.tune.trial import QUARTERS, Advance, Trial
@@ -21,7 +20,6 @@ class Ledger:
     def __init__(self, run: Run, key: str, search: Search, settings: Settings, regions: tuple[str, ...]) -> None:
         self.regions = regions
         self.run, self.key, self.search, self.settings = run, key, search, settings
-        self._results = OutputFolder(run.folder)
         self.boards = Boards(run, key, settings)
         self.trials: list[Trial] = []
         while (saved := run.read(*self._file(len(self.trials)))) is not None:
@@ -94,11 +92,11 @@ class Ledger:
         ]
 
     def write_tables(self) -> None:
-        self._results.write_csv("trials.csv", self.rows())
+        self.run.outputs.write_csv("trials.csv", self.rows())
         if best := self.best():
-            self._results.write("best.yaml", self._config(best))
+            self.run.outputs.write("best.yaml", self._config(best))
         else:
-            self._results.remove("best.yaml")  # that of an earlier sweep would mislead
+            self.run.outputs.remove("best.yaml")  # that of an earlier sweep would mislead
 
     def write_history(self) -> None:
         """A Net0 that trials share is listed once, under the first of them."""
@@ -109,7 +107,7 @@ class Ledger:
             rows += [{"trial": trial.number, **row} for row in ([] if net0 in net0s else net0) + trial.main_history]
             net0s.append(net0)
         if rows:
-            self._results.write_csv("history.csv", rows)
+            self.run.outputs.write_csv("history.csv", rows)
 
     def _config(self, best: Trial) -> bytes:
         """Every setting, so that the file means the same under any preset. Where to compute is left to its user."""

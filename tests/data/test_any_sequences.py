@@ -6,7 +6,8 @@ import pytest
 
 from omtseg.config.schemes import SCHEMES, build_task
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.masks import find_masks
 from omtseg.data.find.options import ReadOptions
 from omtseg.errors import InputError
 from tests.data.test_discovery import OLD, touch

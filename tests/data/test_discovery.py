@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from omtseg import storage
 from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.masks import find_masks
 from omtseg.data.find.names import parse_stem
 from omtseg.errors import InputError
 from tests.data.cases import only_files

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omtseg.data.case import read_case
-from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.discovery import find_cases
 from omtseg.data.find.manifest import MAX_CASES, MAX_LINE_CHARACTERS, MAX_LINES
+from omtseg.data.find.masks import find_masks
 from omtseg.errors import InputError
 from tests.data.cases import assert_is_phantom, only_files, read_only, write_case
 

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omtseg.data.find import names
-from omtseg.data.find.discovery import MaskFile, find_cases, find_masks, find_predictions
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.masks import MaskFile, find_masks, find_predictions
 from omtseg.data.images import nifti
 from omtseg.storage.tables import write_csv
 from tests.data.test_discovery import touch

@@ -3,7 +3,8 @@
 import pytest
 
 from omtseg.config.schemes import SCHEMES
-from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.masks import find_masks
 from omtseg.data.find.releases import implied_scheme
 from tests.data.test_discovery import touch
 

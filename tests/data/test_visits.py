@@ -3,7 +3,8 @@
 import pytest
 
 from omtseg.config.sequences import GLIOMA_SEQUENCES
-from omtseg.data.find.discovery import find_cases, find_masks
+from omtseg.data.find.discovery import find_cases
+from omtseg.data.find.masks import find_masks
 from tests.data.test_discovery import touch
 
 FOUR = "{flair,t1,t1ce,t2}"

@@ -11,7 +11,7 @@ from omtseg.data.find.discovery import find_cases
 from omtseg.data.phantoms import write_phantoms
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
-from omtseg.report import figure_path
+from omtseg.report import figure_name
 from omtseg.storage.tables import read_csv
 from tests.real_data import DATA, needs_real_data
 
@@ -201,7 +201,7 @@ def test_pictures_have_the_scan_behind_them_when_the_references_lie_beside_it(tm
     lit = {}
     for truth in ("scans", "masks"):
         evaluate(str(tmp_path / "masks"), str(tmp_path / truth), str(tmp_path / "out"), labels="brats2023")
-        pixels = np.asarray(Image.open(figure_path(str(tmp_path / "out"), files.name)), int)
+        pixels = np.asarray(Image.open(tmp_path / "out" / figure_name(files.name)), int)
         lit[truth] = np.mean((np.ptp(pixels, axis=2) < 8) & (pixels[..., 0] > 20))
     assert lit["scans"] > 0.2 > 0.02 > lit["masks"]
 

@@ -1,14 +1,13 @@
-"""Find the cases or the masks of a data set, reading no voxels."""
+"""Find the cases of a data set, reading no voxels."""
 
 import functools
-import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from omtseg import storage
-from omtseg.config.sequences import GAP, GLIOMA_SEQUENCES, sequence_named
+from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_named
 from omtseg.config.task import Task
 from omtseg.data.find import names, own_files, releases
 from omtseg.data.find.descriptions import dataset_json
@@ -18,25 +17,19 @@ from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.grouping import layout, visits
 from omtseg.data.find.grouping.layout import Group
 from omtseg.data.find.grouping.unused_labels import find_unused_labels
-from omtseg.data.find.manifest import is_manifest, manifest_cases, manifest_labels
+from omtseg.data.find.manifest import is_manifest, manifest_cases
 from omtseg.data.find.names import UNNAMED
 from omtseg.data.find.patients import Patient, infer_patients
 from omtseg.data.find.request import CaseContents, ChosenSequences, Request, choose_sequences
 from omtseg.errors import InputError
 
-__all__ = ["CaseFiles", "Found", "MaskFile", "Problem", "find_cases", "find_masks", "find_predictions"]
+__all__ = ["CaseFiles", "Found", "Problem", "find_cases"]
 
 _OR_MANIFEST = "or list the files in a CSV manifest"
 _OR_ASK = (
     " A sequence of another name is read once it is named in --set data.modalities=[...] (--modalities for check), "
     "or in a file for --labels."
 )
-
-
-@dataclass(frozen=True)
-class MaskFile:
-    path: str
-    scheme: Task | None
 
 
 def find_cases(
@@ -65,7 +58,7 @@ def find_cases(
     data = storage.absolute(str(data))
     if is_manifest(data):
         return manifest_cases(data, request)
-    folder = _Folder(data, request)
+    folder = Folder(data, request)
     cases = folder.cases()
     patients = infer_patients([(group.folders, group.case) for _, group in cases], [name for name, _ in cases])
     unused = find_unused_labels(folder.listing, [group for _, group in cases], folder.further)
@@ -102,57 +95,7 @@ def find_cases(
     return found
 
 
-def find_masks(folder: str, labels: str | Task | None = None) -> dict[str, MaskFile]:
-    """Each case's reference, in a folder of masks or among a data set's scans, under the names that `find_cases` gives.
-
-    Masks that omtseg predicted count only where `folder` is theirs: it has no scans, and no other labels of theirs.
-    """
-    scheme = task_named(labels) if labels else None
-    folder = storage.absolute(str(folder))
-    if is_manifest(folder):
-        request = Request(scheme, modalities=names.COMMON_SEQUENCES)
-        return {name: MaskFile(*label) for name, label in manifest_labels(folder, request).items()}
-    listing = _Folder(folder, Request(scheme))
-    if sequences := listing.sequences_in_label_names():
-        listing = _Folder(folder, Request(scheme, modalities=sequences))
-    masks = listing.masks(scheme)
-    if not listing.has_scans():
-        predicted = listing.named_exactly(listing.predicted_here() if masks else listing.predicted, scheme)
-        if not predicted.keys() & masks.keys():
-            masks = dict(sorted((masks | predicted).items()))
-    return masks
-
-
-def find_predictions(
-    folder: str, references: Mapping[str, MaskFile], labels: str | Task | None = None
-) -> dict[str, MaskFile]:
-    """Each case's prediction. A file called `<case>.nii.gz`, for a case in `references`, is that case's.
-
-    So no word in a case's name is taken for a sequence or a label. Files of other names are read as by `find_masks`,
-    unless they are the labels of a data set into which predictions were written.
-    """
-    folder = storage.absolute(str(folder))
-    if is_manifest(folder):
-        return find_masks(folder, labels)
-    scheme = task_named(labels) if labels else None
-    listing = _Folder(folder, Request(scheme))
-    ours = listing.predicted_here()
-    exact = listing.files_named(set(references))
-    if not ours and not exact:
-        return find_masks(folder, labels)
-    if ours:
-        exact = {path for path in exact if storage.parent(path) == listing.root and path.endswith(".nii.gz")}
-        exact -= {reference.path for reference in references.values()}
-    else:
-        ours = own_files.with_notes(listing.listing.keys() - exact)
-    listing.leave_out(ours | exact)
-    masks = listing.named_exactly(ours | exact, scheme)
-    if not ours and not listing.has_scans():
-        masks = listing.masks(scheme) | masks
-    return dict(sorted(masks.items()))
-
-
-class _Folder:
+class Folder:
     """One listing of a data set."""
 
     def __init__(self, data: str, request: Request) -> None:
@@ -165,14 +108,14 @@ class _Folder:
         visible = {path: parts for path in paths if (parts := layout.visible_parts(self.root, path))}
         self.predicted = own_files.find_predicted(self.root, visible)
         self.listing = visits.mark_visit_folders(releases.plain_layout(visible))  # each path's folders and name
-        self._descriptions = {
+        self.descriptions = {
             storage.parent(path): path for path in paths if storage.name(path).lower() == dataset_json.FILE_NAME
         }
         # DATA may be imagesTs/, or one file in it, with the description one level up.
         if storage.name(self.root).lower().startswith(("images", "labels")):
             beside = storage.join(storage.parent(self.root), dataset_json.FILE_NAME)
             if storage.exists(beside):
-                self._descriptions.setdefault(self.root, beside)
+                self.descriptions.setdefault(self.root, beside)
         self._read = functools.cache(dataset_json.read_dataset_json)
         self.further, self._channel_count = self._declared_sequences()
         self.leave_out(self.predicted | own_files.find_by_products(visible))
@@ -180,9 +123,9 @@ class _Folder:
     def _declared_sequences(self) -> tuple[tuple[str, ...], int]:
         """The further sequences to look for in names, and the most channels that a case is declared to have."""
         orders = [self.request.channels or ()]
-        has_channels = bool(self.request.channels or self._descriptions) and layout.has_channel_files(self.listing)
+        has_channels = bool(self.request.channels or self.descriptions) and layout.has_channel_files(self.listing)
         if not self.request.channels and (has_channels or not self.request.sequences):
-            for path in self._descriptions.values():
+            for path in self.descriptions.values():
                 with suppress(InputError):  # it is reported for the cases that need it
                     orders.append(self._read(path).channels or ())
         # Among numbered channels, the ct of ct_001_0000 is a part of the case's id.
@@ -192,68 +135,6 @@ class _Folder:
     def leave_out(self, paths: set[str]) -> None:
         self.listing = {path: parts for path, parts in self.listing.items() if path not in paths}
         self.groups = layout.group_files(self.root, self.listing, self.further, self._channel_count)
-
-    def predicted_here(self) -> set[str]:
-        return {path for path in self.predicted if storage.parent(path) == self.root}
-
-    def has_scans(self) -> bool:
-        """Whether this is a data set, and not a folder of masks, some of which may have a sequence in their names."""
-        if self.predicted and any(group.named or group.numbered or group.sorted_as_image for group in self.groups):
-            return True
-        return any(len(group.named) > 1 or (group.has_scans and group.labels) for group in self.groups)
-
-    def sequences_in_label_names(self) -> tuple[str, ...]:
-        """The undeclared sequences that the labels are named after, if each is like p7_adc_seg beside p7_adc."""
-        labelled = [group for group in self.groups if group.labels]
-        words = {re.split(GAP, group.case.lower())[-1] for group in labelled}
-        beside_scans = all(UNNAMED in group.files for group in labelled)
-        is_undeclared = not self.request.sequences and not self._descriptions
-        return tuple(sorted(words)) if is_undeclared and beside_scans and words <= set(names.COMMON_SEQUENCES) else ()
-
-    def files_named(self, cases: set[str]) -> set[str]:
-        """The least deep image called after each of `cases`, outside folders such as imagesTr/ that give it a role."""
-        by_case = defaultdict(list)
-        for path, (*folders, name) in self.listing.items():
-            if (stem := names.image_stem(name)) in cases and not any(map(layout.sorts_files, folders)):
-                by_case[stem].append((len(folders), path))
-        return {path for found in by_case.values() for depth, path in found if depth == min(found)[0]}
-
-    def named_exactly(self, paths: set[str], scheme: Task | None) -> dict[str, MaskFile]:
-        """Masks whose names are their cases' names, whatever words those hold."""
-        by_case = defaultdict(list)
-        for path in sorted(paths):
-            *folders, name = layout.visible_parts(self.root, path) or [storage.name(path)]
-            by_case[tuple(folders), names.image_stem(name) or name].append(path)
-        return self._mask_files(_label_groups(by_case), scheme)
-
-    def masks(self, scheme: Task | None) -> dict[str, MaskFile]:
-        """The labels, apart from those that omtseg predicted."""
-        if self.has_scans():
-            return self._mask_files(self.cases(), scheme)
-        if self._has_unknown_sequences():
-            return self._mask_files(_named([group for group in self.groups if group.labels]), scheme)
-        return self._mask_files(self._lone_masks(), scheme)
-
-    def _has_unknown_sequences(self) -> bool:
-        """Whether every label has an image such as p7_adc or p7/adc with it, which is then a scan and no mask."""
-        owners = set()
-        for group in self.groups:
-            if UNNAMED in group.files:
-                case = names.folded(group.case)
-                owners |= {case, *map(names.folded, group.folders[-1:] or [storage.name(self.root)])}
-                owners |= {case[: gap.start()] for gap in re.finditer(r"[-_. ](?=[^\W\d])", case)}
-        labelled = [names.folded(group.case) for group in self.groups if group.labels]
-        return bool(labelled) and owners.issuperset(labelled)
-
-    def _mask_files(self, cases: list[tuple[str, Group]], scheme: Task | None) -> dict[str, MaskFile]:
-        masks = {}
-        for name, group in cases:
-            if group.labels:
-                chosen = layout.one_file(group.labels)
-                if chosen is None:
-                    raise InputError(f"{name}: {_several('mask', group.labels)}")
-                masks[name] = MaskFile(chosen[0], scheme or self.scheme(group, chosen[0]))
-        return masks
 
     def cases(self) -> list[tuple[str, Group]]:
         """The groups that are meant as cases, with their names. Files derived from a case are left out."""
@@ -270,29 +151,14 @@ class _Folder:
             return group.has_scans and bool(group.named or group.numbered or group.labels or is_image)
 
         evident = [group for group in self.groups if is_evident(group)]
-        known = stems | {names.folded(text) for name, group in _named(evident) for text in (name, group.case)}
+        known = stems | {names.folded(text) for name, group in with_names(evident) for text in (name, group.case)}
         cases_in = Counter(group.folders for group in evident if group.named)
 
         def derived(group: Group) -> bool:
             beside_a_case = group.has_scans and cases_in[group.folders] == 1
             return names.folded(group.case) in known or extends_a_case(group) or beside_a_case
 
-        return _named(evident + [group for group in self.groups if not is_evident(group) and not derived(group)])
-
-    def _lone_masks(self) -> list[tuple[str, Group]]:
-        """With no scans around, each file is a mask, named after its case."""
-        masks: dict[tuple[tuple[str, ...], str], list[str]] = defaultdict(list)
-        for group in self.groups:
-            labels = [*group.files.get(names.LABEL, []), *group.files.get(names.MASK, [])]
-            for path in (path for paths in group.files.values() for path in paths):
-                if path in group.labels:
-                    masks[group.folders, group.case].append(path)
-                elif path not in labels:
-                    masks[group.folders, names.image_stem(storage.name(path)) or ""].append(path)
-        for path, (*folders, name) in self.listing.items():
-            if (stem := names.image_stem(name)) and names.is_prob_id(stem):
-                masks.setdefault((tuple(folder for folder in folders if not layout.sorts_files(folder)), stem), [path])
-        return _label_groups(masks)
+        return with_names(evident + [group for group in self.groups if not is_evident(group) and not derived(group)])
 
     def scheme(self, group: Group, label: str) -> Task | None:
         described = self._description(label)
@@ -334,14 +200,14 @@ class _Folder:
             best = layout.best_files(candidates[modality], prefer_nifti=True)
             chosen = layout.one_file(best)
             if chosen is None:
-                raise InputError(_several(f"{modality} scan", best))
+                raise InputError(several_files(f"{modality} scan", best))
             scans[modality] = chosen[0]
             twins.update(chosen[1])
         label = label_problem = None
         if group.labels:
             chosen = layout.one_file(group.labels)
             label = chosen[0] if chosen else group.labels[0]
-            label_problem = None if chosen else _several("label", group.labels)
+            label_problem = None if chosen else several_files("label", group.labels)
             twins.update(chosen[1] if chosen else {})
             try:
                 scheme = scheme or self.scheme(group, label)
@@ -385,13 +251,9 @@ class _Folder:
         """The nearest dataset.json above `path`."""
         while path != self.root and path != storage.parent(path):
             path = storage.parent(path)
-            if path in self._descriptions:
-                return self._read(self._descriptions[path])
+            if path in self.descriptions:
+                return self._read(self.descriptions[path])
         return DatasetJson()
-
-
-def _label_groups(labels: dict[tuple[tuple[str, ...], str], list[str]]) -> list[tuple[str, Group]]:
-    return _named([Group(folders, case, {names.LABEL: paths}) for (folders, case), paths in labels.items()])
 
 
 def _doubtful_label(name: str, paths: list[str]) -> str:
@@ -401,10 +263,10 @@ def _doubtful_label(name: str, paths: list[str]) -> str:
     )
 
 
-def _named(groups: list[Group]) -> list[tuple[str, Group]]:
+def with_names(groups: list[Group]) -> list[tuple[str, Group]]:
     unique = names.unique_names([(group.folders, group.case) for group in groups])
     return sorted(zip(unique, groups, strict=True), key=lambda pair: pair[0])
 
 
-def _several(kind: str, paths: list[str]) -> str:
+def several_files(kind: str, paths: list[str]) -> str:
     return f"Several files could be the {kind}: {', '.join(paths)}. Keep one, {_OR_MANIFEST}."

@@ -12,8 +12,8 @@ from functools import lru_cache
 from statistics import median_high
 from typing import NamedTuple
 
+from omtseg.config.sequences import GAP
 from omtseg.data.find.patient_words import (
-    GAP,
     VISIT,
     YEAR,
     is_site,

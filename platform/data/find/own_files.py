@@ -18,7 +18,6 @@ from omtseg.storage.tables import read_csv
 _MASK_SUFFIX = ".nii.gz"
 _LEFT_BY_PREDICT = {"cases.csv", "status.json", "report.html"}
 _CUBES = {"cube.nii.gz", "cube_labels.nii.gz"}
-_HEADER_BYTES = 16384
 _READ_THREADS = 16
 
 
@@ -95,7 +94,7 @@ def with_notes(paths: Iterable[str]) -> set[str]:
 def has_note(path: str) -> bool:
     """Whether the file's header has the note of a predicted mask. No voxels are read."""
     try:
-        header = zlib.decompressobj(wbits=31).decompress(storage.read_bytes(path, _HEADER_BYTES), _HEADER_BYTES)
+        header = nifti.read_header_bytes(path)
     except storage.OutageError:
         raise
     except (FileNotFoundError, InputError, zlib.error):

@@ -3,9 +3,9 @@
 import re
 from functools import lru_cache
 
+from omtseg.config.sequences import GAP
 from omtseg.data.find.names import folded
 
-GAP = r"[-_. ]"
 _START, _END = r"(?<![^\W_])", r"(?![^\W_])"
 YEAR = r"(?:19|20)\d\d"
 _UNIT = r"(?:days?|weeks?|wks?|months?|mos?|years?|yrs?)"

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from statistics import median_high
 
+from omtseg.config.sequences import GAP
 from omtseg.data.find import releases
 from omtseg.data.find.names import folded
 from omtseg.data.find.numbering import FEW_VISITS, MANY_VISITS, MOST_VISITS, Place, Sites, recurring_stems
 from omtseg.data.find.patient_words import (
-    GAP,
     VISIT,
     is_general,
     is_visit,

@@ -29,6 +29,7 @@ MAX_VOLUMES = 8
 WHOLE_FILE_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 64 << 20
 _START_BYTES = 1 << 17
+_NOTED_HEADER_BYTES = 16384
 _PADDING_BYTES = 1 << 20  # some writers leave bytes after the voxels
 _BEST_DEFLATE_RATIO = 1032
 _GZIP = b"\x1f\x8b"
@@ -83,6 +84,11 @@ def read(path: str) -> Nifti:
     stored = np.ndarray(shape, dtype, content, offset, order="F")
     extensions = bytes(content[header.single_vox_offset : offset]) if content[header.sizeof_hdr] else b""
     return Nifti(path, header, stored, slope or 1.0, intercept or 0.0, extensions)
+
+
+def read_header_bytes(path: str) -> bytes:
+    """The start of a .nii.gz, unpacked: enough for a mask's header with its note. Raises zlib.error."""
+    return zlib.decompressobj(wbits=31).decompress(storage.read_bytes(path, _NOTED_HEADER_BYTES), _NOTED_HEADER_BYTES)
 
 
 def read_volumes(path: str, count: int) -> Iterator[Nifti] | None:

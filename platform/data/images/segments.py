@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from omtseg.config.schemes import SCHEMES, is_glioma, pooled
+from omtseg.config.schemes import SCHEMES, glioma_with, is_glioma
 from omtseg.config.task import (
     CAVITY,
     CYST,
@@ -83,8 +83,7 @@ def _merge_glioma(layers: NDArray[Any], drawn: list[Segment], path: str) -> tupl
         return _by_value(layers, drawn, path, _REMEDY), None
     if unknown := [segment.name for segment in drawn if segment not in tissues]:
         raise InputError(f"{path} has a segment named {unknown[0]!r}, which is no known part of a tumour. {_REMEDY}")
-    further = {CAVITY: SCHEMES["brats2024"], CYST: SCHEMES["brats2024-ped"]}
-    task = pooled(further.get(tissue, SCHEMES["brats2023"]) for tissue in tissues.values())
+    task = glioma_with(tissues.values())
     drawn = sorted(drawn, key=lambda segment: _OUTER_TO_INNER.index(tissues[segment]))
     return _painted(layers, [(segment, task.index_of_tissue(tissues[segment]) or 0) for segment in drawn], task), task
 

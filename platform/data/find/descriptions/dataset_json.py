@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from omtseg import storage
-from omtseg.config.schemes import CUSTOM, SCHEMES, build_task, pooled
+from omtseg.config.schemes import CUSTOM, SCHEMES, build_task, glioma_with
 from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_named
 from omtseg.config.task import (
     CAVITY,
@@ -100,10 +100,6 @@ def safe_task_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", text)[:MAX_NAME_CHARACTERS].strip("-") or CUSTOM
 
 
-def tissue_of_value(task: Task) -> dict[int, str]:
-    return {value: kind.tissue for kind in task.classes for value in kind.values}
-
-
 def _channels(listed: Any) -> tuple[str, ...] | None:
     """nnU-Net lets channels share a name, such as MRI or zscore, so those get their numbers."""
     if not isinstance(listed, dict):
@@ -140,7 +136,7 @@ def _task(content: Mapping[str, Any]) -> Task:
         regions = {region: [kind for kind in classes if classes[kind][0] in held] for region, held in labels.items()}
         return build_task(name, classes, regions, background=background)
     task = build_task(name, dict(sorted(labels.items(), key=lambda label: label[1])), background=background)
-    alike = (scheme for scheme in SCHEMES.values() if tissue_of_value(scheme) == tissue_of_value(task))
+    alike = (scheme for scheme in SCHEMES.values() if scheme.tissue_of_value == task.tissue_of_value)
     return task if background else next(alike, task)
 
 
@@ -153,18 +149,17 @@ def _glioma_task(name: str, labels: Labels, background: tuple[int, ...]) -> Task
             return None
         for value in values:
             tissues[value] = max(tissue, tissues.get(value, tissue), key=_OUTER_TO_INNER.index)
-    paediatric = tissue_of_value(SCHEMES["brats2024-ped"])
+    paediatric = SCHEMES["brats2024-ped"].tissue_of_value
     if tissues == paediatric | {3: NECROSIS} and any({2, 3} <= set(values) for values in labels.values()):
         tissues = paediatric  # WT, TC and ET do not tell the cyst from the rest of the core
     # nnU-Net wants consecutive values, so 2021 labels are often declared with a placeholder 3, which no file holds.
     for scheme in SCHEMES.values():
-        if tissues == tissue_of_value(scheme) and all(value < max(tissues) for value in background):
+        if tissues == scheme.tissue_of_value and all(value < max(tissues) for value in background):
             return scheme
     value_of = {tissue: value for value, tissue in tissues.items()}
     if len(value_of) < len(tissues) or not {OEDEMA, NECROSIS, ENHANCING} <= value_of.keys():
         return None
-    further = {CAVITY: SCHEMES["brats2024"], CYST: SCHEMES["brats2024-ped"]}
-    template = pooled(further.get(tissue, SCHEMES["brats2023"]) for tissue in value_of)
+    template = glioma_with(value_of)
     regions = {region.name: region.classes for region in template.regions}
     return build_task(name, {kind: value_of[kind] for kind in template.class_names}, regions, background=background)
 

@@ -16,7 +16,6 @@ from omtseg.data.find.descriptions.dataset_json import (
     check_count,
     is_background,
     stored_values,
-    tissue_of_value,
 )
 from omtseg.errors import InputError
 
@@ -189,7 +188,7 @@ def _like_built_in(task: Task, *, keep_colours: bool) -> Task:
     if not alike:
         return task
     for scheme in alike:
-        if tissue_of_value(scheme) == tissue_of_value(task) and not task.background and not keep_colours:
+        if scheme.tissue_of_value == task.tissue_of_value and not task.background and not keep_colours:
             return scheme.with_sequences(task.sequences)
     tissues = [kind.tissue for kind in alike[0].classes]
     classes = sorted(task.classes, key=lambda kind: tissues.index(kind.tissue))
@@ -198,7 +197,7 @@ def _like_built_in(task: Task, *, keep_colours: bool) -> Task:
 
 
 def _meaning(task: Task) -> tuple[str, dict[str, set[str]]]:
-    return task.magnified, {region.name: set(map(tissue_named, region.classes)) for region in task.regions}
+    return task.magnified, task.tissues_of_region
 
 
 def _fault_of_name(task: Task) -> str | None:
@@ -214,7 +213,7 @@ def _fault_of_name(task: Task) -> str | None:
         task.name == scheme.name
         and not task.background
         and set(task.regions) <= set(scheme.regions) | set(SCHEMES["brats2023"].regions)
-        and tissue_of_value(task).items() <= tissue_of_value(scheme).items()
+        and task.tissue_of_value.items() <= scheme.tissue_of_value.items()
     ):
         return f"the name {task.name} belongs to a built-in scheme with other classes or regions. Choose another name"
     return None

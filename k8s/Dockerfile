@@ -1,7 +1,7 @@
 # One image for the head, CPU and GPU workers: PyPI's torch brings its own CUDA libraries.
 # They are CUDA 13's, which need NVIDIA driver 580 or later and a Turing card (such as a T4) or newer.
 # From the repository root: docker build -f k8s/Dockerfile -t omtseg:0.1.0 .
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 
 # KubeRay's health probes call wget. Debian keeps only a package's newest version, so a pin would soon break the build.
 # hadolint ignore=DL3008
@@ -16,7 +16,7 @@ COPY constraints.txt ./
 RUN pip install --no-cache-dir -c constraints.txt torch
 COPY pyproject.toml README.md ./
 COPY platform platform
-RUN pip install --no-cache-dir -c constraints.txt .
+RUN pip install --no-cache-dir -c constraints.txt ".[clinical]"
 
 RUN useradd --create-home --uid 1000 --user-group omtseg
 USER 1000:1000

@@ -8,16 +8,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from omtseg.cluster import connection, failed_tasks
 from omtseg.cluster.machine import FULL_FOLDER_REMEDY
 from omtseg.errors import OmtsegError
 from omtseg.report.progress import progress
 from omtseg.storage import OutageError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 RAY_PAYS_FROM_SECONDS = 25.0  # of work; starting Ray and its workers costs about ten
 RUNNING_RAY_PAYS_FROM_SECONDS = 4.0
@@ -48,7 +45,7 @@ def uses_ray(items: int, seconds_each: float) -> bool:
     return connection.on_cluster() or worth_it
 
 
-def fan_out(
+def fan_out[Item, Result](
     function: Callable[[Item], Result],
     items: Sequence[Item],
     description: str,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Labels = NDArray[np.uint8]
-Array = TypeVar("Array", NDArray[Any], "Tensor")
-Amount = TypeVar("Amount", int, float)
 
 
 def to_classes(values: NDArray[Any], task: Task | None, source: str = "The label volume") -> Labels:
@@ -82,7 +80,7 @@ def in_task(labels: Labels, source: Task, target: Task) -> Labels:
     return labels if indices == list(range(len(indices))) else np.array(indices, np.uint8).take(labels)
 
 
-def in_region(labels: Array, indices: Sequence[int]) -> Array:
+def in_region[Array: (NDArray[Any], Tensor)](labels: Array, indices: Sequence[int]) -> Array:
     """Where an array or a tensor holds one of the rising class `indices`. Comparing is quicker than a lookup."""
     if len(indices) > 1 and indices[-1] - indices[0] + 1 == len(indices):
         inside: Any = labels >= indices[0]
@@ -99,7 +97,7 @@ def count_classes(labels: Labels, task: Task) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(labels == index)) for index in range(1, len(task.classes) + 1))
 
 
-def by_region(by_class: Sequence[Amount], task: Task) -> dict[str, Amount]:
+def by_region[Amount: (int, float)](by_class: Sequence[Amount], task: Task) -> dict[str, Amount]:
     """Each region's total, from an amount for each class."""
     return {name: sum(by_class[index - 1] for index in task.indices(name)) for name in task.region_names}
 

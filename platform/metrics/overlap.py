@@ -1,7 +1,7 @@
 """Scores that count voxels."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-Voxels: TypeAlias = "NDArray[Any] | Tensor"
+type Voxels = NDArray[Any] | Tensor
 
 
 @dataclass(frozen=True)

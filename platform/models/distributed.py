@@ -1,6 +1,6 @@
 """What makes several workers compute what one would."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.modules.batchnorm import _BatchNorm
 
-T = TypeVar("T")
-
 
 def rank_and_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Every worker's `value`, in rank order."""
     _, world = rank_and_world()
     values = [value] * world

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -11,7 +10,6 @@ from torch import Tensor
 
 Spacing = tuple[float, float, float]
 Box = tuple[slice, slice, slice]
-Array = TypeVar("Array", Tensor, npt.NDArray[Any])
 
 
 def as_tensor(array: Tensor | npt.ArrayLike) -> Tensor:

@@ -49,7 +49,8 @@ def case_figure(
     voxels = _shown_voxels(predicted, truth)
     through = _fullest_planes(voxels, shape)
     spacing = np.asarray(spacing_mm, float)
-    low, high = np.zeros(3), np.array(shape, float)
+    low: NDArray[Any] = np.zeros(3)
+    high: NDArray[Any] = np.array(shape, float)
     if background is None and voxels[0].size:
         low, high = np.min(voxels, axis=1) - 4.0, np.max(voxels, axis=1) + 5.0
     field_mm = max(float(((high - low) * spacing).max()), MIN_FIELD_MM if background is None else 0.0)

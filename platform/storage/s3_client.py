@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import botocore.session
 from botocore.config import Config
@@ -24,7 +24,6 @@ LAST_SILENCE_S = 2.0  # the same, once patience has run out
 OUTAGE_GAP_S = 20.0  # a failure that comes this long after the last one begins a new outage
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z")
-_Result = TypeVar("_Result")
 
 
 class _Connection:
@@ -75,7 +74,7 @@ class Client:
         self._lock = threading.Lock()
         self._first_failure_s = self._last_failure_s = -math.inf
 
-    def request(self, path: str, send: Callable[[Any], _Result]) -> _Result:
+    def request[Result](self, path: str, send: Callable[[Any], Result]) -> Result:
         """Repeat `send(botocore client)` through an outage of up to PATIENCE_S. Refusals are final at once."""
         pauses_s = itertools.chain((0.1, 0.3, 1.0), itertools.repeat(2.0))
         deadline_s = -math.inf if _ending_on_outage() else math.inf

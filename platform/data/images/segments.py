@@ -131,7 +131,7 @@ def _by_value(layers: NDArray[Any], drawn: list[Segment], path: str, remedy: str
             f"{path} has segments that overlap or share a label value, and their names do not say which is which. "
             f"{remedy}"
         )
-    return layers.max(axis=3)  # type: ignore[no-any-return]
+    return layers.max(axis=3)
 
 
 def _voxels(layers: NDArray[Any], segment: Segment) -> NDArray[np.bool_]:

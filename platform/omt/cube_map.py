@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
@@ -13,7 +14,7 @@ from torch.nn.functional import grid_sample
 from omtseg.errors import InputError
 from omtseg.metrics.overlap import dice
 from omtseg.omt import quality
-from omtseg.omt.grids import Array, Spacing, as_tensor, box_filter
+from omtseg.omt.grids import Spacing, as_tensor, box_filter
 from omtseg.omt.nearest import nearest_points
 
 SMOOTH_FROM_VOXELS = 1.25  # a cube cell's side; below this, interpolation alone smooths enough
@@ -56,7 +57,7 @@ class CubeMap:
         """`points` as a NumPy array."""
         return self.points.cpu().numpy()
 
-    def to_cube(self, volume: Array) -> Array:
+    def to_cube[Array: (Tensor, npt.NDArray[Any])](self, volume: Array) -> Array:
         """Sample (..., I, J, K) at the cube's points: (..., n, n, n).
 
         Integers and booleans take the nearest voxel. Floats are interpolated, after smoothing wherever a cube
@@ -73,7 +74,7 @@ class CubeMap:
         cube = cube.view(*values.shape[:-3], *self.points.shape[1:])
         return cube if isinstance(volume, Tensor) else cube.cpu().numpy().astype(volume.dtype, copy=False)
 
-    def to_brain(self, cube: Array) -> Array:
+    def to_brain[Array: (Tensor, npt.NDArray[Any])](self, cube: Array) -> Array:
         """Carry (..., n, n, n) back to (..., I, J, K) float32 by eq. 14 of paper 1.
 
         A voxel takes the mean of the points that land in it, or else the nearest point. It is zero where the
@@ -98,14 +99,14 @@ class CubeMap:
         """Σ over 8 mm blocks of |share of the cube's points − share of the mass|."""
         return quality.mass_error(self._counts, self.density, self.spacing_mm)
 
-    def enlarged_ratio(self, region: Array) -> float:
+    def enlarged_ratio[Array: (Tensor, npt.NDArray[Any])](self, region: Array) -> float:
         """A region's share of the cube over its share of the brain; NaN if it is empty."""
         inside = self._accept(region, self.density.shape).bool() & self._support
         voxels = int(inside.count_nonzero())
         in_cube = float(torch.dot(self._counts, inside.flatten().float())) / self.size**3
         return in_cube * int(self._support.count_nonzero()) / voxels if voxels else math.nan
 
-    def round_trip_dice(self, region: Array) -> float:
+    def round_trip_dice[Array: (Tensor, npt.NDArray[Any])](self, region: Array) -> float:
         """Dice of a region with itself after going to the cube and back."""
         before = self._accept(region, self.density.shape).bool()
         return dice(before, self.to_brain(self.to_cube(before)) >= 0.5)
@@ -115,7 +116,7 @@ class CubeMap:
         cost = quality.transport_cost(self.points, self.density, self.spacing_mm)
         return {**self.diagnostics, "folds": self.folds(), "mass_error": self.mass_error(), "transport_cost": cost}
 
-    def _accept(self, array: Array, shape: torch.Size) -> Tensor:
+    def _accept[Array: (Tensor, npt.NDArray[Any])](self, array: Array, shape: torch.Size) -> Tensor:
         values = as_tensor(array)
         if values.shape[-3:] != shape:
             raise InputError(f"Expected an array whose last axes are {tuple(shape)}, but got {tuple(values.shape)}.")

@@ -43,8 +43,9 @@ def test_help_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "set()\n"
 
 
-def declared():
-    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+def declared(extras=("clinical",)):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *(line for extra in extras for line in project["optional-dependencies"][extra])]
     return {canonicalize_name(requirement.name): requirement.specifier for requirement in map(Requirement, lines)}
 
 
@@ -58,7 +59,8 @@ def test_every_imported_package_is_declared():
                 modules.add(node.module.partition(".")[0])
     providers = packages_distributions()
     others = modules - sys.stdlib_module_names - {"omtseg"}
-    assert {canonicalize_name(providers[module][0]) for module in others} == declared().keys()
+    imported = {canonicalize_name(providers[module][0]) for module in others}
+    assert declared(extras=()).keys() <= imported <= declared().keys()
 
 
 def test_the_tested_versions_are_admitted_and_no_other_release_of_ray():

@@ -38,12 +38,12 @@ class CaseSummary(BaseModel):
 
 
 def survey_case(files: CaseFiles, modalities: Sequence[str] = GLIOMA_SEQUENCES) -> CaseSummary:
-    """Read the case with every check. A fault of the labels leaves the scans' figures in place."""
+    """Read those of `modalities` that the case has, with every check. A label's fault leaves the scans' figures."""
     summary = CaseSummary(
         name=files.name, labelled=files.label is not None, scheme=files.scheme.name if files.scheme else None
     )
     try:
-        case = read_case(files, modalities)
+        case = read_case(files, files.among(modalities))
         voxel_ml = float(np.prod(case.spacing_mm)) / 1000
         summary.shape, summary.spacing_mm = case.frame.grid.shape, case.frame.grid.spacing_mm
         summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml

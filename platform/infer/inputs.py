@@ -9,6 +9,7 @@ from omtseg import storage
 from omtseg.config.sequences import sequence_named
 from omtseg.data.find import names
 from omtseg.data.find.files import CaseFiles
+from omtseg.data.find.incomplete import is_something_else
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.images.in_memory import from_nibabel
 from omtseg.errors import InputError
@@ -16,8 +17,10 @@ from omtseg.errors import InputError
 NamedScans = Mapping[str, str | os.PathLike[str] | SpatialImage]
 
 
-def find_one_case(path: str, modalities: Sequence[str] | None, reading: ReadOptions) -> CaseFiles:
-    found = reading.find(path, modalities)
+def find_one_case(
+    path: str, modalities: Sequence[str] | None, reading: ReadOptions, *, partial: bool = False
+) -> CaseFiles:
+    found = reading.find(path, modalities, partial=partial)
     if found.problems:
         raise InputError(" ".join(problem.message for problem in found.problems))
     if len(found.cases) != 1:
@@ -25,17 +28,23 @@ def find_one_case(path: str, modalities: Sequence[str] | None, reading: ReadOpti
     return found.cases[0]
 
 
-def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = False) -> CaseFiles:
-    """The case whose `sequences` are among `scans`, under any of their spellings. Other scans are not opened."""
+def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = False, partial: bool = False) -> CaseFiles:
+    """The case whose `sequences` are among `scans`, under any of their spellings. Other scans are not opened.
+
+    With `partial`, one of `sequences` is enough, unless an unknown name may be meant for another.
+    """
     given = {sequence_named(str(name)): scan for name, scan in scans.items()}
     if len(given) < len(scans):
         raise InputError(f"Two of {', '.join(map(str, scans))} name the same sequence. Give each once.")
-    if missing := [sequence for sequence in sequences if sequence not in given]:
-        raise InputError(
-            f"The model needs {', '.join(sequences)}, and was given no {' or '.join(missing)} scan. Add it."
-        )
+    missing = [sequence for sequence in sequences if sequence not in given]
+    unknown = [name for name in given if not (name in sequences or names.role_of(name) or is_something_else(name))]
+    if missing and partial and unknown:
+        raise InputError(f"'{unknown[0]}' names none of the model's sequences, {', '.join(sequences)}. Correct it.")
+    if missing and (not partial or len(missing) == len(sequences)):
+        needed = f"one of {', '.join(sequences)}" if partial else ", ".join(sequences)
+        raise InputError(f"The model needs {needed}, and was given no {' or '.join(missing)} scan. Add it.")
     paths, opened = {}, {}
-    for sequence in sequences:
+    for sequence in filter(given.__contains__, sequences):
         scan = given[sequence]
         if isinstance(scan, SpatialImage):
             paths[sequence] = f"the {sequence} image"

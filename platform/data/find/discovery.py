@@ -17,6 +17,7 @@ from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.grouping import layout, visits
 from omtseg.data.find.grouping.layout import Group
 from omtseg.data.find.grouping.unused_labels import find_unused_labels
+from omtseg.data.find.incomplete import find_doubts
 from omtseg.data.find.manifest import is_manifest, manifest_cases
 from omtseg.data.find.names import UNNAMED
 from omtseg.data.find.patients import Patient, infer_patients
@@ -39,6 +40,7 @@ def find_cases(
     channels: str | Sequence[str] | None = None,
     modalities: Sequence[str] | None = GLIOMA_SEQUENCES,
     trust: bool = False,
+    partial: bool = False,
 ) -> Found:
     """The cases in a folder, a CSV manifest or one 4D file, sorted by name.
 
@@ -46,12 +48,14 @@ def find_cases(
     raises InputError. `labels` and `channels` override what names and dataset.json say. With `trust`, `read_case`
     skips the checks that judge by anatomy. With `modalities=None`, the sequences are those of the label file, of
     `channels` or of dataset.json, or else the usual ones for the label scheme. `Found.sequences` gives those used.
+    With `partial`, one of them is enough for a case, unless a file beside it may be another.
     """
     request = Request(
         task=task_named(labels) if labels else None,
         channels=names.parse_channels(channels) if channels else None,
         modalities=tuple(dict.fromkeys(map(sequence_named, modalities or ()))),
         trust=trust,
+        partial=partial,
     )
     declared = (*request.modalities, *(request.task.sequences if request.task else ()))
     names.refuse_misspelt(request.channels or (), declared)
@@ -64,8 +68,13 @@ def find_cases(
     unused = find_unused_labels(folder.listing, [group for _, group in cases], folder.further)
     sequences = choose_sequences(request, [folder.contents(group) for _, group in cases])
     found = Found([], [], list(sequences.notes), sequences.names)
-    for (name, group), patient, doubtful in zip(cases, patients, unused.by_case, strict=True):
+    doubts = find_doubts(
+        folder.listing, [group for _, group in cases], sequences.names if partial else (), folder.further
+    )
+    for (name, group), patient, doubtful, doubt in zip(cases, patients, unused.by_case, doubts, strict=True):
         try:
+            if doubt:
+                raise InputError(doubt)
             files = folder.case_files(name, group, patient, sequences)
         except InputError as error:
             found.problems.append(Problem(name, str(error)))
@@ -189,14 +198,14 @@ class Folder:
     def case_files(self, name: str, group: Group, patient: Patient, sequences: ChosenSequences) -> CaseFiles:
         scheme = self.request.task
         candidates, channels = self._sequences(group)
-        if missing := [modality for modality in sequences.names if modality not in candidates]:
+        if missing := sequences.lacking(candidates, partial=self.request.partial):
             remedy = f"Add it, named like the others, {_OR_MANIFEST}."
             if not group.named:
                 remedy = f"Its channels are {', '.join(candidates)}. Add it, or correct their names with --channels."
             remedy += sequences.remedy(missing)
             raise InputError(f"There is no {' or '.join(missing)} scan beside {group.first_file}. {remedy}")
         scans, twins = {}, {}
-        for modality in sequences.names:
+        for modality in filter(candidates.__contains__, sequences.names):
             best = layout.best_files(candidates[modality], prefer_nifti=True)
             chosen = layout.one_file(best)
             if chosen is None:

@@ -1,9 +1,33 @@
 """What discovery finds: each case's files, and the problems that kept others out."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from omtseg.config.task import Task
+
+
+@dataclass(frozen=True)
+class Series:
+    """One DICOM series, not yet opened. Its paths may hold a patient's name, so they are never shown or stored."""
+
+    name: str  # what messages call it, such as "series 5 of p7_20240131"
+    files: tuple[str, ...] = field(repr=False)  # in slice order; paths, or the members of `archive`
+    archive: str | None = field(default=None, repr=False)  # the zip that holds them
+    shape: tuple[int, int, int] = (0, 0, 0)  # columns, rows and slices
+
+    @property
+    def stored_paths(self) -> tuple[str, ...]:
+        return (self.archive,) if self.archive else self.files
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A case's place among the cases of its patient."""
+
+    name: str = ""  # such as "baseline" or "20240131"; empty where nothing names it
+    order: int | None = 0  # from 0; None where nothing says which of the patient's cases came first
+    day: int | None = None  # days since the patient's first visit, where dates or spans of time are known
 
 
 @dataclass(frozen=True)
@@ -24,6 +48,9 @@ class CaseFiles:
     opened: dict[str, Any] = field(
         default_factory=dict, hash=False
     )  # images that are in memory, by their stand-in path
+    series: dict[str, Series] = field(default_factory=dict, hash=False)  # DICOM scans, by their stand-in path
+    brain: str | None = None  # the user's own brain mask
+    visit: Visit = Visit()
 
     def __post_init__(self) -> None:
         if not self.patient:
@@ -33,6 +60,10 @@ class CaseFiles:
     def scan_paths(self) -> tuple[str, ...]:
         """Each scan file once."""
         return tuple(dict.fromkeys(self.scans.values()))
+
+    def among(self, sequences: Iterable[str]) -> tuple[str, ...]:
+        """Those of `sequences` that the case has, in their order."""
+        return tuple(sequence for sequence in sequences if sequence in self.scans)
 
 
 @dataclass(frozen=True)

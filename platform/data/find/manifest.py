@@ -19,6 +19,7 @@ from omtseg.data.find import names, releases
 from omtseg.data.find.descriptions.task_file import is_path, task_named
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.grouping import layout
+from omtseg.data.find.incomplete import is_something_else
 from omtseg.data.find.patients import Patient, identified, infer_patients
 from omtseg.data.find.request import CaseContents, ChosenSequences, Request, choose_sequences
 from omtseg.errors import InputError
@@ -43,7 +44,8 @@ _SPLITS = {
 }
 _IMAGE_NAME = re.compile(r"\.(nii|nrrd|nhdr|mh[ad])", re.IGNORECASE)
 _NOTHING = {"-", "na", "n/a", "#n/a", "nan", "none", "null", "?", "unknown"}
-_NOTHING |= {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}  # a spreadsheet's formula that failed
+_FAILED_FORMULAS = {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}
+_NOTHING |= _FAILED_FORMULAS
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class _Row:
     name: str = ""
     scheme: Task | None = None  # that of its scheme cell
     further: tuple[str, ...] = ()  # the columns of sequences beside the usual four
+    doubt: str | None = None  # why a sequence that it lacks may not really be missing
 
     @property
     def file_columns(self) -> list[str]:
@@ -137,15 +140,17 @@ def _case_files(row: _Row, request: Request, sequences: ChosenSequences) -> Case
     is_4d = "image" in cells and not row.sequences
     if is_4d and not request.channels:
         raise InputError(f"give the channel order of {cells['image']}, as in --channels flair,t1,t1ce,t2.")
-    if missing := [modality for modality in sequences.names if modality not in available]:
+    if missing := sequences.lacking(available, partial=request.partial):
         remedy = f"Fill in that column, or remove the row.{sequences.remedy(missing)}"
         raise InputError(f"there is no {' or '.join(missing)} file. {remedy}")
+    if row.doubt and (missing := sequences.lacking(available, partial=False)):
+        raise InputError(f"there is no {' or '.join(missing)} file, and {row.doubt}")
     split = cells.get("split")
     if split and split.lower() not in _SPLITS:
         raise InputError(f"'{split}' is not a split. Write train, validation or test, or leave the cell empty.")
     return CaseFiles(
         row.name,
-        {modality: available[modality] for modality in sequences.names},
+        {modality: available[modality] for modality in sequences.names if modality in available},
         label=cells.get(names.LABEL),
         scheme=request.task or _scheme(row),
         split=_SPLITS[split.lower()] if split else None,
@@ -195,7 +200,7 @@ def _is_remark(record: list[str]) -> bool:
     return not any(record[1:]) and (not any(record) or record[0].startswith("#") or record[0].count(" ") > 1)
 
 
-def _parse_row(line: int, columns: list[str | None], record: list[str]) -> _Row:
+def _parse_row(line: int, headings: list[str], columns: list[str | None], record: list[str]) -> _Row:
     cells = {
         column: cell
         for column, cell in zip(columns, record, strict=False)
@@ -205,7 +210,15 @@ def _parse_row(line: int, columns: list[str | None], record: list[str]) -> _Row:
         return _Row(
             line, cells, "the row has more cells than the header. Put quotes around cells that hold a separator."
         )
-    return _Row(line, cells)
+    return _Row(line, cells, doubt=next(filter(None, map(_doubt, headings, columns, record)), None))
+
+
+def _doubt(heading: str, column: str | None, cell: str) -> str | None:
+    if column is None and _IMAGE_NAME.search(cell) and not is_something_else(heading):
+        return f"the column '{heading}' lists an image but names no sequence. Correct its heading, or remove it."
+    if column and column not in _COLUMNS and cell.lower() in _FAILED_FORMULAS:
+        return f"the column '{heading}' holds {cell}, from a formula that failed. Fill in the cell, or empty it."
+    return None
 
 
 def _resolved(manifest: str, row: _Row, task_of: Callable[[str], Task]) -> _Row:
@@ -239,7 +252,8 @@ def _read_table(path: str, further: tuple[str, ...]) -> list[_Row]:
     lines = _read_lines(path)
     rows: list[_Row] = []
     try:
-        header_line, delimiter, columns = _read_header(path, lines, further)
+        header_line, delimiter, headings = _read_header(path, lines, further)
+        columns = _columns(headings, further)
         for line, record in _records(path, lines, delimiter, header_line):
             # An unclosed quote would swallow the rows below it without a word.
             if any("\n" in cell and _IMAGE_NAME.search(cell) for cell in record):
@@ -248,7 +262,7 @@ def _read_table(path: str, further: tuple[str, ...]) -> list[_Row]:
                 continue
             if len(rows) == MAX_CASES:
                 raise InputError(f"{path} lists more than {MAX_CASES:,} cases, the limit for a manifest. Split it.")
-            rows.append(_parse_row(line, columns, record))
+            rows.append(_parse_row(line, headings, columns, record))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
@@ -293,26 +307,28 @@ def _read_lines(path: str) -> Iterator[str]:
         yield line
 
 
-def _read_header(path: str, lines: Iterator[str], further: tuple[str, ...]) -> tuple[int, str, list[str | None]]:
-    """The number, the delimiter and the columns of the first line that names file columns."""
+def _read_header(path: str, lines: Iterator[str], further: tuple[str, ...]) -> tuple[int, str, list[str]]:
+    """The number, the delimiter and the headings of the first line that names file columns."""
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), start=1):
         for delimiter in ",;\t|":
             headings = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            columns = [_column(heading, further) for heading in headings]
-            if columns.count(names.LABEL) > 1:  # beside a label, a GTV is a column of the user's own
-                columns = [
-                    None if "gtv" in text.lower() else role for text, role in zip(headings, columns, strict=True)
-                ]
-            known = [column for column in columns if column]
+            known = [column for column in _columns(headings, further) if column]
             if len(known) < 2 or not set(known) & {*_FILE_COLUMNS, *further}:
                 continue
             if twice := [column for column, count in Counter(known).items() if count > 1]:
                 raise InputError(f"{path}, line {number}: two columns give the {twice[0]}. Rename or remove one.")
-            return number, delimiter, columns
+            return number, delimiter, headings
     raise InputError(
         f"{path} has no header that names a manifest's columns. "
         "Start it with: case,flair,t1,t1ce,t2,label (and optionally patient,split)."
     )
+
+
+def _columns(headings: list[str], further: tuple[str, ...]) -> list[str | None]:
+    columns = [_column(heading, further) for heading in headings]
+    if columns.count(names.LABEL) > 1:  # beside a label, a GTV is a column of the user's own
+        return [None if "gtv" in text.lower() else role for text, role in zip(headings, columns, strict=True)]
+    return columns
 
 
 def _repeats_header(record: list[str], columns: list[str | None], further: tuple[str, ...]) -> bool:

@@ -100,6 +100,11 @@ def hints_at_label(text: str) -> bool:
     return bool(_LABEL_HINT.search(text)) and not _NOT_TUMOUR.search(text)
 
 
+def names_a_mask(text: str) -> bool:
+    """Whether `text` has a word for an outline or a map of anything: a tumour, the brain, or healthy tissue."""
+    return bool(_LABEL_HINT.search(text) or _NOT_TUMOUR.search(text))
+
+
 def bare_id(case: str) -> str:
     """The same for the ids in p7_brain_t1, p7_final_seg and p7_flair_seg."""
     return folded(_QUALIFIER.sub("", case))
@@ -188,14 +193,14 @@ def refuse_misspelt(channels: Sequence[str], declared: Collection[str]) -> None:
     for channel in channels:
         if channel in (*GLIOMA_SEQUENCES, *COMMON_SEQUENCES, "t2*", *declared):
             continue
-        if meant := [name for name in missing if _is_one_slip(channel, name)]:
+        if meant := [name for name in missing if is_one_slip(channel, name)]:
             raise InputError(
                 f"--channels names {channel}, which is no known sequence. Did you mean {' or '.join(meant)}? "
                 f"If {channel} is right, list it under `sequences` in a file for --labels."
             )
 
 
-def _is_one_slip(typed: str, meant: str) -> bool:
+def is_one_slip(typed: str, meant: str) -> bool:
     """Whether one character was added, left out or replaced, or two neighbours were swapped."""
     while typed and typed[:1] == meant[:1]:
         typed, meant = typed[1:], meant[1:]

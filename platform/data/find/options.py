@@ -24,8 +24,16 @@ class ReadOptions:
         """What `labels` names. A file is read once."""
         return task_named(self.labels) if self.labels else None
 
-    def find(self, data: str, modalities: Sequence[str] | None) -> Found:
-        """The cases with these sequences, or with those that the data set has if `modalities` is None."""
+    def find(self, data: str, modalities: Sequence[str] | None, *, partial: bool = False) -> Found:
+        """The cases with these sequences, or with those that the data set has if `modalities` is None.
+
+        With `partial`, a case needs only one of them, and its `scans` are those that it has.
+        """
         return find_cases(
-            storage.absolute(data), labels=self.task, channels=self.channels, modalities=modalities, trust=self.trust
+            storage.absolute(data),
+            labels=self.task,
+            channels=self.channels,
+            modalities=modalities,
+            trust=self.trust,
+            partial=partial,
         )

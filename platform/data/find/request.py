@@ -15,6 +15,7 @@ class Request:
     channels: tuple[str, ...] | None = None
     modalities: tuple[str, ...] = ()
     trust: bool = False
+    partial: bool = False  # whether one of the sequences is enough for a case
 
     @property
     def sequences(self) -> tuple[str, ...]:
@@ -40,6 +41,11 @@ class ChosenSequences:
     names: tuple[str, ...]
     available: tuple[str, ...]  # in any of the cases
     notes: tuple[str, ...] = ()
+
+    def lacking(self, held: Collection[str], *, partial: bool) -> list[str]:
+        """The sequences for want of which a case with those `held` is refused."""
+        missing = [name for name in self.names if name not in held]
+        return [] if partial and len(missing) < len(self.names) else missing
 
     def remedy(self, missing: Collection[str]) -> str:
         """A sentence for a case that lacks the sequences `missing`, if no other case has one of them either."""

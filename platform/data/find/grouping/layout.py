@@ -186,7 +186,7 @@ def _join_series(root: str, neighbours: list[Group]) -> None:
     roles = [role for group in scans for role in group.named]
     if len(scans) < 3 or not len(scans) == len(roles) == len(set(roles)):
         return
-    if not _are_other_cases([group.case for group in scans]):
+    if not are_other_cases([group.case for group in scans]):
         for group in scans[1:]:
             scans[0].absorb(group)
         _name_after_folder(root, scans[0])
@@ -199,11 +199,11 @@ def _adopt_label(neighbours: list[Group]) -> None:
     if len(scans) == len(strays) == 1 and not scans[0].labels:
         own, other = names.folded(scans[0].case), names.folded(strays[0].case)
         like_a_sibling = re.sub(r"\d+", "", own) == re.sub(r"\d+", "", other)
-        if own == other or not (like_a_sibling or _are_other_cases([other], own)):
+        if own == other or not (like_a_sibling or are_other_cases([other], own)):
             scans[0].absorb(strays[0])
 
 
-def _are_other_cases(ids: list[str], beside: str = "") -> bool:
+def are_other_cases(ids: list[str], beside: str = "") -> bool:
     """Whether these differing ids cannot be one case's. Series' names may hold a TCGA id, but no BraTS id."""
     patients = set(filter(None, map(identified, ids)))
     if any(patient.source in ("BraTS id", "BIDS id") for patient in patients):

@@ -1,7 +1,8 @@
 """Training, validation and test splits that are made by patient and never move one.
 
 Cases that share a patient or a fingerprint form a group, and a group goes to one part as a whole. Earlier runs, the
-manifest and an imported file each narrow the parts that a group may go to. Within those, a seeded hash decides.
+manifest and an imported file each narrow the parts that a group may go to. Within those, a seeded hash decides
+who is tested or validated on, and the order in which new groups join the smallest fold.
 """
 
 import hashlib
@@ -135,9 +136,7 @@ def make_splits(
     def choose(group: _Group) -> Part:
         draw = group.draw(seed, "part")
         wishes: list[Part] = ["test"] if draw < test_fraction else []
-        if folds:
-            wishes.append(int(group.draw(seed, "fold") * folds))
-        elif draw >= 1 - validation_fraction:
+        if draw >= 1 - validation_fraction:
             wishes.append("validation")
         return next(part for part in [*wishes, *group.allowed] if part in group.allowed)
 
@@ -146,6 +145,7 @@ def make_splits(
     if test_fraction and any("test" in group.allowed for group in groups):
         needed.append("test")
     _fill_empty_parts(groups, parts, needed, seed)
+    _balance_folds(groups, parts, seed)
 
     assignments = [
         Assignment(case=case.name, patient=case.patient, fingerprint=fingerprints.get(case.name), part=part)
@@ -208,6 +208,17 @@ def _refuse_leaks(cases: Sequence[CaseFiles], remembered: list[Assignment]) -> N
             "be used. Train in a new RUN folder, which splits by patient."
             + _guessed_visits([case for case in cases if case.patient == divided[0]])
         )
+
+
+def _balance_folds(groups: list[_Group], parts: list[Part], seed: int) -> None:
+    """Put each group that is free to join any fold into the one with the fewest cases, the largest groups first."""
+    free = [at for at, group in enumerate(groups) if isinstance(parts[at], int) and len(group.allowed) > 1]
+    sizes: Counter[Part] = Counter()
+    for at in set(range(len(groups))).difference(free):
+        sizes[parts[at]] += len(groups[at].cases)
+    for at in sorted(free, key=lambda at: (-len(groups[at].cases), groups[at].draw(seed, "fold"))):
+        parts[at] = min((part for part in groups[at].allowed if isinstance(part, int)), key=sizes.__getitem__)
+        sizes[parts[at]] += len(groups[at].cases)
 
 
 def _fill_empty_parts(groups: list[_Group], parts: list[Part], needed: list[Part], seed: int) -> None:

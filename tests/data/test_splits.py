@@ -29,10 +29,31 @@ def test_shares_follow_the_fractions_and_the_seed():
     assert Splits.model_validate_json(splits.model_dump_json()) == splits
 
 
-@pytest.mark.parametrize("folds", [0, 5])
-def test_adding_cases_moves_nobody_even_without_a_record(folds):
-    few, many = (parts(make_splits(cohort(count), {}, test_fraction=0.2, folds=folds)) for count in (60, 90))
+def test_adding_cases_to_a_single_split_moves_nobody_even_without_a_record():
+    few, many = (parts(make_splits(cohort(count), {}, test_fraction=0.2)) for count in (60, 90))
     assert few.items() <= many.items()
+
+
+def fold_sizes(splits):
+    return sorted(len(splits.validation(fold)) for fold in range(splits.folds))
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.integers(1, 4), min_size=12, max_size=40), st.integers(2, 5), st.integers(0, 9))
+def test_folds_differ_by_at_most_one_patient_also_after_cases_are_added(visits, folds, seed):
+    cases = [case(f"p{patient}-{visit}", f"p{patient}") for patient, n in enumerate(visits) for visit in range(n)]
+    first = make_splits(cases, {}, test_fraction=0.1, folds=folds, seed=seed)
+    assert fold_sizes(first)[-1] - fold_sizes(first)[0] <= max(visits)
+    second = make_splits(cases + cohort(130, start=100), {}, test_fraction=0.1, folds=folds, seed=seed, earlier=first)
+    assert parts(first).items() <= parts(second).items()
+    assert fold_sizes(second)[-1] - fold_sizes(second)[0] <= 1
+
+
+def test_a_run_keeps_uneven_folds_and_new_patients_fill_the_small_ones():
+    stored = [Assignment(case=f"p{at}", patient=f"p{at}", fingerprint=None, part=at // 6) for at in range(7)]
+    earlier = Splits(folds=2, patient_source="case name", assignments=stored)
+    assert make_splits(cohort(7), {}, folds=2, earlier=earlier) == earlier
+    assert fold_sizes(make_splits(cohort(11), {}, folds=2, earlier=earlier)) == [5, 6]
 
 
 @pytest.mark.parametrize("seed", range(12))

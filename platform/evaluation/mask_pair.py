@@ -1,6 +1,7 @@
 """Scoring one predicted mask against its reference, whatever their tasks and however they were cropped."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from omtseg.data.labels import Labels
 from omtseg.data.masks import Mask
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
-from omtseg.metrics.cases import MISSING, OK, TRAINED_ON, CaseScores, score_labels
+from omtseg.metrics.cases import MISSING, OK, TEST, TRAINED_ON, VALIDATION, CaseScores, score_labels
 from omtseg.metrics.common_task import common_task
 from omtseg.metrics.rules import Rule
 
@@ -22,19 +23,22 @@ class MaskPair:
     task: Task
     predicted: Mask | None
     truth: Mask
+    not_assessed: frozenset[str] = frozenset()  # the regions of `task` that the prediction's model did not judge
 
     @classmethod
     def of(cls, predicted: Mask | None, truth: Mask) -> "MaskPair":
         """Raises InputError if the masks lie on different grids or share no region. `truth` must have a task."""
         assert truth.task is not None
         common = common_task(truth.task, (predicted and predicted.task) or truth.task)
+        not_assessed: frozenset[str] = frozenset()
         if predicted is not None:
+            not_assessed = _not_assessed(predicted, truth.task)
             predicted, truth = _aligned(predicted, truth)
             predicted = replace(
                 predicted, labels=_renumbered(predicted.labels, common.from_predicted), task=common.task
             )
         truth = replace(truth, labels=_renumbered(truth.labels, common.from_truth), task=common.task)
-        return cls(common.task, predicted, truth)
+        return cls(common.task, predicted, truth, not_assessed)
 
     @property
     def predicted_labels(self) -> Labels:
@@ -48,10 +52,35 @@ class MaskPair:
         if self.predicted is None:
             status, message = MISSING, "There is no prediction, so it counts as empty."
         else:
-            row = (self.predicted.note or {}).get("row")
-            status = TRAINED_ON if isinstance(row, dict) and row.get("trained_on") in (True, "True") else OK
+            status = TRAINED_ON if _says(self.predicted, "trained_on") else OK
             message = "The prediction has been changed since omtseg wrote it." if self.predicted.edited else ""
-        return CaseScores(case, rule, status, regions=dict(regions), message=message, confusion=confusion)
+        return CaseScores(
+            case,
+            rule,
+            status,
+            regions=dict(regions),
+            message=message,
+            confusion=confusion,
+            not_assessed=self.not_assessed,
+            split=VALIDATION if self.predicted and _says(self.predicted, "validated_on") else TEST,
+        )
+
+
+def _noted(mask: Mask, column: str) -> Any:
+    """A cell of the row that `predict` noted for its mask."""
+    row = (mask.note or {}).get("row")
+    return row.get(column) if isinstance(row, dict) else None
+
+
+def _says(mask: Mask, column: str) -> bool:
+    return _noted(mask, column) in (True, "True")
+
+
+def _not_assessed(predicted: Mask, truth: Task) -> frozenset[str]:
+    """The regions that the prediction's row lists as not assessed, under the reference's names."""
+    listed = f", {_noted(predicted, 'not_assessed') or ''}, "  # a region's own name may hold a comma
+    shared = truth.shared_regions(predicted.task or truth)
+    return frozenset(own for own, theirs in shared.items() if f", {theirs}, " in listed)
 
 
 def _aligned(predicted: Mask, truth: Mask) -> tuple[Mask, Mask]:

@@ -15,7 +15,8 @@ from omtseg.metrics.hausdorff import WORST_HD95_MM
 from omtseg.metrics.region import RegionScores, score_region
 from omtseg.metrics.rules import Rule
 
-OK, MISSING, FAILED, TRAINED_ON = "ok", "missing", "failed", "trained on"
+OK, MISSING, FAILED, TRAINED_ON, NOT_ASSESSED = "ok", "missing", "failed", "trained on", "not assessed"
+TEST, VALIDATION = "test", "validation"
 # Each score that is summarised, and the worst value that it can be given.
 WORST = {
     "dice": 0.0,
@@ -39,7 +40,11 @@ class MeasuredRegion(RegionScores):
 
 @dataclass(frozen=True)
 class CaseScores:
-    """One case's scores by region. Those of a failed case are None, and count as the worst."""
+    """One case's scores by region. Those of a failed case are None, and count as the worst.
+
+    The regions in `not_assessed` are those that the model declined to judge, for want of a sequence. Their scores say
+    nothing: an empty region scores 1 wherever the reference happens to be empty too.
+    """
 
     case: str
     rule: Rule
@@ -47,6 +52,20 @@ class CaseScores:
     regions: dict[str, MeasuredRegion | None]
     message: str = ""
     confusion: Confusion = field(default_factory=Counter)
+    not_assessed: frozenset[str] = frozenset()
+    split: str = TEST
+    patient: str = ""  # unknown, so the case counts as a patient of its own
+    group: str = ""  # such as its site
+
+    def status_of(self, region: str) -> str:
+        return NOT_ASSESSED if self.status == OK and region in self.not_assessed else self.status
+
+    def cells(self, region: str) -> dict[str, Any]:
+        """Each measure of a region, as the tables show it."""
+        measured, blank = self.regions[region], dict.fromkeys(column.name for column in fields(MeasuredRegion))
+        if measured is None:
+            return blank | WORST
+        return blank | {"true_ml": measured.true_ml} if region in self.not_assessed else asdict(measured)
 
     def score(self, region: str, metric: str) -> float:
         measured = self.regions[region]
@@ -60,17 +79,14 @@ class CaseScores:
 
     def rows(self) -> list[dict[str, Any]]:
         """Its rows of scores.csv."""
-        worst = {column.name: WORST.get(column.name, "") for column in fields(MeasuredRegion)}
-        about = {"status": self.status, "trained_on": self.status == TRAINED_ON, "message": self.message}
+        about = {"trained_on": self.status == TRAINED_ON, "message": self.message, "split": self.split}
         return [
-            {
-                "case": self.case,
-                "region": region,
-                "rule": self.rule.name,
-                **(asdict(scores) if scores else worst),
-                **about,
-            }
-            for region, scores in self.regions.items()
+            {"case": self.case, "region": region, "rule": self.rule.name}
+            | self.cells(region)
+            | {"status": self.status_of(region)}
+            | about
+            | ({"group": self.group} if self.group else {})
+            for region in self.regions
         ]
 
 

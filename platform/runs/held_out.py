@@ -1,7 +1,7 @@
-"""Score a run's models on its validation and test cases, on the scans' own grids, with voting and clean-up."""
+"""Segment a run's validation and test cases, keep their masks, and score them just as `evaluate` would."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -10,114 +10,166 @@ from omtseg.cluster.fanout import explain
 from omtseg.config.schemes import task_key
 from omtseg.config.settings import Settings
 from omtseg.config.task import Task
+from omtseg.data import images
 from omtseg.data.case import Case, relabelled
 from omtseg.data.find.files import CaseFiles
-from omtseg.data.labels import by_region, in_region
+from omtseg.data.images.frame import Grid
+from omtseg.data.images.in_memory import from_nibabel
+from omtseg.data.images.placing import lacks_affine
+from omtseg.data.labels import in_task
+from omtseg.data.masks import Mask, mask_of
 from omtseg.errors import Failure
+from omtseg.evaluation.mask_pair import MaskPair
 from omtseg.infer.result import Segmentation
-from omtseg.metrics.overlap import Overlap
+from omtseg.metrics.cases import FAILED, OK, TEST, VALIDATION, CaseScores, MeasuredRegion
+from omtseg.metrics.rules import rule_for_case
 from omtseg.models.saved import ModelDescription, Scores
 from omtseg.report import figure_name
 from omtseg.report.progress import say
 from omtseg.runs.cases.checking import CheckedCase
+from omtseg.runs.folder import Run
 from omtseg.runs.publishing import assemble
 from omtseg.runs.segmenting import Row, Segmenting, picture_of
 from omtseg.runs.stages import Fold
 from omtseg.runs.study import Study
 from omtseg.storage.keys import key_of
-from omtseg.storage.outputs import OutputFolder
+from omtseg.storage.outputs import OutputFolder, short_hash
+
+MASKS = "masks"
+_SCORES_VERSION = 2  # of the rows in RUN/scores. The first held Dice alone
 
 
 @dataclass(frozen=True)
 class HeldOutScore:
-    case: str
-    dice: dict[str, float]  # by region
+    scores: CaseScores  # a case that failed has the worst, so that it flatters no mean
     doubt: float | None = None
-    failure: str | None = None  # why the case could not be scored. It then has Dice 0, so that it flatters no mean
     dice_before: dict[str, float] = field(default_factory=dict)  # of the model that was fine-tuned
 
-    def row(self, fold: int | None, split: str) -> Row:
+    @property
+    def dice(self) -> dict[str, float]:
+        """For each region that was assessed."""
+        assessed = (region for region in self.scores.regions if region not in self.scores.not_assessed)
+        return {region: round(self.scores.score(region, "dice"), 4) for region in assessed}
+
+    def row(self, fold: int | None) -> Row:
         """Its line of validation.csv."""
-        row: Row = {"case": self.case, "fold": fold, "split": split}
-        row |= {f"dice_{region}": dice for region, dice in self.dice.items()}
-        row |= {"doubt": self.doubt} if self.failure is None else {"status": "failed", "message": self.failure}
-        return row | {f"before_dice_{region}": dice for region, dice in self.dice_before.items()}
+        scores = self.scores
+        row: Row = {"case": scores.case, "fold": fold, "split": scores.split}
+        row |= {f"dice_{region}": self.dice.get(region) for region in scores.regions}
+        row |= {"status": FAILED, "message": scores.message} if scores.status == FAILED else {"doubt": self.doubt}
+        row |= {f"before_dice_{region}": dice for region, dice in self.dice_before.items()}
+        cells = {region: scores.cells(region) for region in scores.regions}
+        for measure in next(iter(cells.values())):
+            for region, values in cells.items():
+                row.setdefault(f"{measure}_{region}", values[measure] and round(values[measure], 6))
+        if scores.not_assessed:
+            row["not_assessed"] = ", ".join(region for region in scores.regions if region in scores.not_assessed)
+        return row
 
 
 @dataclass(frozen=True)
 class _Scoring(Segmenting):
     task: Task  # of the references. The model is scored on the regions that it shares with it
-    figures: str | None
+    out: str | None  # the run in which to keep each case's mask and picture
 
     def wants_probabilities(self) -> bool:
         return False
 
     def begin(self, files: CaseFiles) -> tuple[Case, Any]:
-        return relabelled(self.read_case(files, with_labels=True), self.task), None
+        return self.read_case(files, with_labels=True), files
 
     def end(self, result: Segmentation, carried: Any) -> Row:
-        case = result.case
-        assert case.labels is not None
-        if self.figures:
+        name = result.case.name
+        del result.row["seconds"]  # so that a run writes the same files every time
+        written = mask_of(from_nibabel(result.image, name), None, result.task, trust=True, declared=True)
+        predicted = replace(written, note={"row": result.row})
+        scores = MaskPair.of(predicted, self._reference(carried, result.case)).scores(name, rule_for_case(name))
+        row: Row = {"case": name, "doubt": result.row["doubt"], "not_assessed": sorted(scores.not_assessed)}
+        row["regions"] = {region: measured and asdict(measured) for region, measured in scores.regions.items()}
+        if self.out:
+            outputs, mask = OutputFolder(self.out), result.encode({})
+            outputs.write(mask_name(name), mask)
+            row["mask"] = short_hash(mask)
             try:
-                OutputFolder(self.figures).write(figure_name(case.name), picture_of(result, truth=case.labels))
+                outputs.write(figure_name(name), picture_of(result, truth=relabelled(result.case, self.task).labels))
             except storage.StorageError:
                 raise
             except Exception as error:  # the scores stand without their picture
-                say(f"{case.name} has no picture: {explain(error)}")
-        row: Row = {"case": case.name}
-        true_voxels = by_region(case.class_voxels, self.task)  # of the whole label, with any of it outside the crop
-        for region, predicted in self.task.shared_regions(result.task).items():
-            masks = (
-                in_region(result.labels, result.task.indices(predicted)),
-                in_region(case.labels, self.task.indices(region)),
-            )
-            row[f"dice_{region}"] = round(replace(Overlap.of(*masks), true=true_voxels[region]).dice, 4)
-        return row | {"doubt": result.row["doubt"]}
+                say(f"{name} has no picture: {explain(error)}")
+        return row
+
+    def _reference(self, files: CaseFiles, case: Case) -> Mask:
+        """The whole label on its own grid. The case's own is cropped to the brain, and may be averaged."""
+        assert files.label is not None
+        file = images.read(files.label, files.scheme)
+        if lacks_affine(Grid.of(file), beside=case.frame.grid):
+            file = replace(file, header=case.frame.grid.header)
+        truth = mask_of(file, None, case.task, trust=True, declared=True)
+        return replace(truth, labels=in_task(truth.labels, truth.task or self.task, self.task), task=self.task)
+
+
+def mask_name(case: str) -> str:
+    """Where a run keeps a held-out case's mask."""
+    return f"{MASKS}/{case}.nii.gz"
 
 
 def score_held_out(
     study: Study, settings: Settings, folds: Sequence[Fold], *, with_test: bool
 ) -> tuple[dict[str, Scores], list[Failure]]:
-    """Write validation.csv, and return the mean scores by split and the cases that could not be scored.
+    """Write the masks and validation.csv, and return the mean scores by split and the cases that could not be scored.
 
     Each fold is scored on its own validation cases, and all of them together on the test cases.
     """
-    parts = [("validation", fold.number, [fold], study.validation(fold.number)) for fold in folds]
+    parts = [(VALIDATION, fold.number, [fold], study.validation(fold.number)) for fold in folds]
     if with_test:
-        parts.append(("test", None, list(folds), study.test()))
+        parts.append((TEST, None, list(folds), study.test()))
     rows: list[Row] = []
     by_split: dict[str, list[HeldOutScore]] = {}
     for split, number, voters, cases in parts:
         if cases:
             scored = _with_scores_before(study, settings, cases, score_folds(study, settings, voters, cases))
+            scored = [replace(score, scores=replace(score.scores, split=split)) for score in scored]
             by_split.setdefault(split, []).extend(scored)
-            rows += [score.row(number, split) for score in scored]
+            rows += [score.row(number) for score in scored]
+    everyone = [score for scored in by_split.values() for score in scored]
     if rows:
         study.run.outputs.write_csv("validation.csv", rows)
+    if with_test:  # until then, another command may be scoring its own fold
+        _remove_other_masks(study.run, [score.scores.case for score in everyone if score.scores.status != FAILED])
     means = {}
     for split, scored in by_split.items():
         if scored[0].dice_before:
             means[f"{split} before fine-tuning"] = mean_scores([score.dice_before for score in scored])
         means[split] = mean_scores([score.dice for score in scored])
-    return means, failures_among([score for scored in by_split.values() for score in scored])
+    return means, failures_among(everyone)
 
 
 def score_folds(
     study: Study, settings: Settings, folds: Sequence[Fold], cases: Sequence[CheckedCase], *, figures: bool = True
 ) -> list[HeldOutScore]:
-    """The scores of the model that averages `folds`."""
+    """The scores of the model that averages `folds`. With `figures`, the run keeps each case's picture and mask."""
     description, data = assemble(study, settings, folds)
-    return _score_model(study, study.run.path("cache", "models"), description, cases, weights=data, figures=figures)
+    return _score_model(study, study.run.path("cache", "models"), description, cases, weights=data, keep=figures)
 
 
 def mean_scores(dice_by_case: Sequence[dict[str, float]]) -> Scores:
-    means = {region: round(fmean(dice[region] for dice in dice_by_case), 4) for region in dice_by_case[0]}
+    regions = dict.fromkeys(region for dice in sorted(dice_by_case, key=len, reverse=True) for region in dice)
+    means = {region: round(fmean(dice[region] for dice in dice_by_case if region in dice), 4) for region in regions}
     return Scores(cases=len(dice_by_case), dice=means)
 
 
 def failures_among(scores: Sequence[HeldOutScore]) -> list[Failure]:
-    return [Failure(case=score.case, message=score.failure) for score in scores if score.failure is not None]
+    failed = (score.scores for score in scores if score.scores.status == FAILED)
+    return [Failure(case=case.case, message=case.message) for case in failed]
+
+
+def _remove_other_masks(run: Run, cases: Sequence[str]) -> None:
+    """The mask of a case that has failed or left the data would be an earlier model's."""
+    there = {f"{MASKS}/{storage.name(path)}" for path in storage.list_files(run.path(MASKS))}
+    kept = {mask_name(case) for case in cases}
+    for name in there - kept:
+        if name.replace(".omtseg.", ".") not in kept and not run.outputs.is_users(name):
+            run.outputs.remove(name)
 
 
 def _with_scores_before(
@@ -130,7 +182,7 @@ def _with_scores_before(
     if not (set(start.task.sequences) <= set(study.task.sequences) and study.task.shared_regions(start.task)):
         return scores
     start = start.model_copy(update={"settings": start.settings.model_copy(update={"train": settings.train})})
-    before = _score_model(study, study.init.folder, start, cases, weights=None, figures=False)
+    before = _score_model(study, study.init.folder, start, cases, weights=None, keep=False)
     return [replace(score, dice_before=old.dice) for score, old in zip(scores, before, strict=True)]
 
 
@@ -141,13 +193,13 @@ def _score_model(
     cases: Sequence[CheckedCase],
     *,
     weights: bytes | None,
-    figures: bool,
+    keep: bool,
 ) -> list[HeldOutScore]:
     """Score a model once; later calls read the result. `weights` is its file, if that is not yet in `folder`."""
-    run, task = study.run, task_key(study.task)
-    key = key_of(model.id, [(case.files.name, case.key) for case in cases], figures, *([task] if task else []))
+    run = study.run
+    key = key_of(_SCORES_VERSION, model.id, [(case.files.name, case.key) for case in cases], keep, task_key(study.task))
     rows: list[Row] | None = run.read_rebuildable("scores", f"{key}.json")
-    if rows is None or (figures and any(run.outputs.is_damaged(figure_name(case.files.name)) for case in cases)):
+    if rows is None or (keep and not all(_has_its_files(run, row) for row in rows)):
         if weights is not None:
             storage.write_bytes(storage.join(folder, model.weights), weights)
         job = _Scoring(
@@ -156,18 +208,29 @@ def _score_model(
             device=model.settings.train.device,
             written=model.task,
             task=study.task,
-            figures=run.folder if figures else None,
+            out=run.folder if keep else None,
         )
         rows = sorted(job.rows([case.files for case in cases], "Scoring"), key=lambda row: row["case"])
-        if not any(row.get("status") == "failed" for row in rows):  # otherwise the next run tries again
+        if not any(row.get("status") == FAILED for row in rows):  # otherwise the next run tries again
             storage.write_json(run.path("scores", f"{key}.json"), rows)
     regions = study.task.shared_regions(model.task)
-    return [
-        HeldOutScore(
-            case=row["case"],
-            dice={region: row.get(f"dice_{region}", 0.0) for region in regions},
-            doubt=row.get("doubt"),
-            failure=row.get("message"),
-        )
-        for row in rows
-    ]
+    patients = {case.files.name: case.files.patient for case in cases}
+    return [HeldOutScore(_scores_in(row, patients[row["case"]]).on_regions(regions), row.get("doubt")) for row in rows]
+
+
+def _has_its_files(run: Run, row: Row) -> bool:
+    """Whether the case's mask is the one that was scored, and its picture is not damaged."""
+    mask = run.outputs.read(mask_name(row["case"]))
+    return short_hash(mask or b"") == row["mask"] and not run.outputs.is_damaged(figure_name(row["case"]))
+
+
+def _scores_in(row: Row, patient: str) -> CaseScores:
+    return CaseScores(
+        row["case"],
+        rule_for_case(row["case"]),
+        row.get("status", OK),
+        regions={region: MeasuredRegion(**measured) for region, measured in row.get("regions", {}).items()},
+        message=row.get("message", ""),
+        not_assessed=frozenset(row.get("not_assessed", ())),
+        patient=patient,
+    )

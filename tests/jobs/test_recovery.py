@@ -118,7 +118,7 @@ def test_a_check_that_is_stopped_keeps_its_work(phantoms, tmp_path, monkeypatch)
 
 def test_a_failed_picture_costs_no_score(phantoms, trained_run, run, monkeypatch):
     shutil.rmtree(run / "scores")
-    monkeypatch.setattr("omtseg.runs.held_out.case_figure", None)
+    monkeypatch.setattr("omtseg.runs.held_out.picture_of", None)
     result = train(str(phantoms), str(run))
     assert not result.unscored
     assert result.scores == Segmenter.load(trained_run / "model").description.scores

@@ -276,7 +276,7 @@ def test_a_case_that_cannot_be_mapped_costs_no_finished_work(phantoms, tmp_path,
 
 def test_a_held_out_case_that_fails_scores_zero_until_it_is_mended(phantoms, tmp_path, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr("omtseg.runs.held_out.Overlap", None)
+        broken.setattr("omtseg.runs.held_out.MaskPair", None)
         first = train(str(phantoms), str(tmp_path), tiny({"net0.epochs": 10, "train.epochs": 15}))
     assert first.unscored
     assert Segmenter.load(first.model).description.scores["validation"].dice["WT"] == 0

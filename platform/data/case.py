@@ -47,6 +47,11 @@ class Case:
     label_review_reasons: tuple[str, ...] = ()  # kept apart, so that a label never shapes a prediction's row
     fine_fingerprint: str | None = None  # where `image` is averaged, and so no longer gives the scan's fingerprint
 
+    @property
+    def registered_to(self) -> str | None:
+        """The sequence on whose grid the mask lies, if the scans had to be registered or stripped."""
+        return None
+
 
 def read_case(
     files: CaseFiles,

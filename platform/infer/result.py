@@ -3,6 +3,7 @@
 import gzip
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -16,12 +17,14 @@ from omtseg import storage
 from omtseg.config.schemes import SCHEMES
 from omtseg.config.task import Task
 from omtseg.data.case import Case
+from omtseg.data.images.frame import Frame, Grid, ResampledFrame
 from omtseg.data.labels import Labels, by_region, in_region, in_task, to_values, volume_column
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import clean_up
 from omtseg.infer.inference import Inference
 from omtseg.infer.review import review_map, review_networks, review_volume
+from omtseg.metrics.boxes import Box, bounding_box
 from omtseg.metrics.overlap import Overlap, dice
 from omtseg.models.decoding import THRESHOLD, labels_from_regions
 from omtseg.models.devices import one_thread
@@ -31,7 +34,10 @@ from omtseg.omt import CubeMap
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:
-    """`labels` and `probabilities` lie on the grid of `case`: RAS order, cropped to the brain."""
+    """`labels` and `probabilities` lie on the grid of `case`: RAS order, cropped to the brain.
+
+    `grid_labels` and `grid_probabilities` lie on `grid`, that of the saved mask.
+    """
 
     case: Case
     task: Task  # in which the mask is written
@@ -40,6 +46,22 @@ class Segmentation:
     row: dict[str, Any]  # this case's line of cases.csv
     cube: NDArray[np.float32] | None = None  # the first sequence as the main network saw it
     cube_labels: Labels | None = None
+    native: tuple[Frame, Labels] | None = None  # where the scans were resampled: the labels in a box of `grid`
+
+    @property
+    def grid(self) -> Grid:
+        """The grid of the input, and so of the saved mask, in RAS order."""
+        return self.case.frame.grid
+
+    @cached_property
+    def grid_labels(self) -> Labels:
+        """The class indices of the saved mask, on the whole of `grid`."""
+        frame, labels = self.native or (self.case.frame, self.labels)
+        return frame.whole_mask(labels)
+
+    def grid_probabilities(self, box: Box = (slice(None),) * 3) -> NDArray[np.float32]:
+        """(R, I, J, K) in a box of `grid`."""
+        return self.case.frame.carried(self.probabilities, box)
 
     @property
     def image(self) -> nibabel.Nifti1Image:
@@ -63,7 +85,8 @@ class Segmentation:
         note = note | {"labels": row["labels"], "model": row["model"], "row": row}
         if (scheme := self.task.with_sequences(())) != SCHEMES.get(scheme.name):
             note["task"] = scheme.model_dump(mode="json", exclude={"sequences"})
-        return self.case.frame.encode(to_values(self.labels, self.task), note)
+        frame, labels = self.native or (self.case.frame, self.labels)
+        return frame.encode(to_values(labels, self.task), note)
 
 
 def written_task(task: Task, scheme: Task | None) -> Task:
@@ -95,14 +118,17 @@ class Findings:
     review_reasons: list[str]  # those of the map and the networks
     cube: NDArray[np.float16] | None
     cube_labels: Labels | None
+    native: tuple[Frame, Labels] | None = None
 
 
 def finish(case: Case, inference: Inference, model: ModelDescription, written: Task) -> Segmentation:
-    findings, probabilities = conclude(inference, model, written)
+    findings, probabilities = conclude(inference, model, written, case.frame)
     return segmentation_of(case, findings, probabilities.cpu().numpy(), model, written)
 
 
-def conclude(inference: Inference, model: ModelDescription, written: Task) -> tuple[Findings, Tensor]:
+def conclude(
+    inference: Inference, model: ModelDescription, written: Task, frame: Frame | None = None
+) -> tuple[Findings, Tensor]:
     """Carry the last phase's cubes back, average them, and label the voxels as classes of `written`.
 
     Also returns the probabilities (R, I, J, K), which stay on the device.
@@ -116,6 +142,7 @@ def conclude(inference: Inference, model: ModelDescription, written: Task) -> tu
         doubt = _doubt(probabilities, torch.from_numpy(labels).to(brain.device), task)
         labels = in_task(labels, task, written)
         final = torch.from_numpy(labels).to(brain.device)
+        native = _native(probabilities, frame, model, written) if isinstance(frame, ResampledFrame) else None
 
         first = inference.cubes[0].placement
         quality: dict[str, float | None] = {}
@@ -139,6 +166,7 @@ def conclude(inference: Inference, model: ModelDescription, written: Task) -> tu
         review_reasons=reasons,
         cube=cube,
         cube_labels=cube_labels,
+        native=native,
     )
     return findings, probabilities
 
@@ -148,12 +176,13 @@ def segmentation_of(
 ) -> Segmentation:
     """Measure and review the mask."""
     labels, et_removed, voxel_ml = findings.labels, findings.et_removed_voxels, math.prod(case.spacing_mm) / 1000
-    class_ml = case.frame.class_ml(labels, written)
+    frame, saved = findings.native or (case.frame, labels)
+    class_ml = frame.class_ml(saved, written)
     volume_reasons = review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)
     reasons = [*case.review_reasons, *volume_reasons, *findings.review_reasons]
     row = {
         "case": case.name,
-        "status": "ok" if labels.any() else "nothing detected",
+        "status": "ok" if any(class_ml) else "nothing detected",
         "review": bool(reasons),
         "review_reason": "; ".join(reasons),
         "doubt": round(findings.doubt, 4),
@@ -167,8 +196,20 @@ def segmentation_of(
     }
     cube = None if findings.cube is None else findings.cube.astype(np.float32)
     return Segmentation(
-        case, written, labels, probabilities=probabilities, row=row, cube=cube, cube_labels=findings.cube_labels
+        case, written, labels, probabilities, row, cube=cube, cube_labels=findings.cube_labels, native=findings.native
     )
+
+
+def _native(
+    probabilities: Tensor, frame: ResampledFrame, model: ModelDescription, written: Task
+) -> tuple[Frame, Labels]:
+    """Carry the probabilities to the scan's own voxels and label them there. Resampled labels would be jagged."""
+    likely = bounding_box((probabilities.amax(0) >= THRESHOLD).cpu().numpy()) or (slice(0, 1),) * 3
+    part = Frame(frame.grid, frame.grid_box_around(likely))
+    carried = torch.from_numpy(frame.carried(probabilities.cpu().numpy(), part.box))
+    labels = labels_from_regions(carried, torch.ones(part.shape, dtype=torch.bool), model.task).numpy()
+    clean_up(labels, model.task, math.prod(part.spacing_mm), model.settings.predict)
+    return part, in_task(labels, model.task, written)
 
 
 def _averaged(inference: Inference, regions: int) -> tuple[Tensor, list[float]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from omtseg.config.task import Task
 from omtseg.data.images import nifti
-from omtseg.data.images.resolution import Steps, interpolated, refined_labels
+from omtseg.data.images.resolution import Steps, interpolated, labels_from_shares, refined_labels
 from omtseg.data.labels import Labels, count_classes
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box, bounding_box
@@ -148,15 +148,35 @@ class Frame:
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
-        right, anterior, superior = np.multiply(self.grid.spacing_mm, self.steps).round(5).tolist()
+        right, anterior, superior = np.multiply(self.grid.spacing_mm, self.scales).round(5).tolist()
         return right, anterior, superior
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        """The sides of the array's voxels, in the grid's voxels."""
+        return self.steps
 
     @property
     def affine(self) -> NDArray[np.float64]:
         """The cropped array's voxel-to-world matrix, in mm."""
-        to_grid = np.diag([*self.steps, 1.0])
-        to_grid[:3, 3] = [span.start * step + (step - 1) / 2 for span, step in zip(self.box, self.steps, strict=True)]
+        to_grid = np.diag([*self.scales, 1.0])
+        to_grid[:3, 3] = [span.start * side + (side - 1) / 2 for span, side in zip(self.box, self.scales, strict=True)]
         return self.grid.affine @ to_grid
+
+    def whole_mask(self, labels: Labels) -> Labels:
+        """The mask that `encode` writes, on the whole grid in RAS order."""
+        box, values = self._on_grid(labels)
+        whole = np.zeros(self.grid.shape, labels.dtype)
+        whole[box] = values
+        return whole
+
+    def carried(self, volumes: NDArray[np.float32], grid_box: Box) -> NDArray[np.float32]:
+        """(C, I, J, K) interpolated linearly at a box of the grid's voxels. It is zero outside the frame."""
+        for axis, (span, own, side) in enumerate(zip(grid_box, self.box, self.scales, strict=True)):
+            positions = (np.arange(self.grid.shape[axis])[span] + 0.5) / side - 0.5 - own.start
+            inside = (positions > -0.5) & (positions < own.stop - own.start - 0.5)
+            volumes = interpolated(volumes, positions, axis + 1) * inside.reshape(-1, *[1] * (2 - axis))
+        return volumes
 
     def class_ml(self, labels: Labels, task: Task) -> list[float]:
         """The volume of each class in the mask that `encode` writes."""
@@ -176,7 +196,7 @@ class Frame:
         is_mask = cropped.dtype.kind != "f"
         if is_mask and cropped.dtype != np.uint16:
             cropped = cropped.astype(np.uint8, copy=False)
-        if not is_mask and max(self.steps) > 1:
+        if not is_mask and self._is_interpolated:
             planes = (plane for volume in cropped.reshape(-1, *self.shape) for plane in self._planes(volume))
             return nifti.encode_planes(planes, shape, self.grid.header)
         box, values = self._on_grid(cropped) if is_mask else (self.box, cropped)
@@ -189,9 +209,13 @@ class Frame:
                 copy_volume(volume, window[..., channel])
         return nifti.encode(stored, self.grid.header, note)
 
+    @property
+    def _is_interpolated(self) -> bool:
+        return max(self.steps) > 1
+
     def _on_grid(self, mask: NDArray[Any]) -> tuple[Box, NDArray[Any]]:
         """A box of the grid that holds all that is labelled, and the mask in it."""
-        if max(self.steps) == 1:
+        if not self._is_interpolated:
             return self.box, mask
         occupied = bounding_box(mask, 0) or (slice(0, 1),) * 3
         near = tuple(
@@ -205,17 +229,61 @@ class Frame:
 
     def _planes(self, volume: NDArray[Any]) -> Iterator[NDArray[np.float32]]:
         """The file's planes in turn, interpolated from the blocks. Whole, they could take gigabytes."""
-        blocks = np.zeros(Frame.whole(self.grid, self.steps).shape, np.float32)
-        blocks[self.box] = volume
+        blocks, starts = self._amid_zeros(volume)
         axes, directions = self.grid.orientation.astype(int).T
         blocks = np.asfortranarray(blocks.transpose(axes)).T
         rows, columns, slices = (
-            ((np.arange(self.grid.shape[axis]) + 0.5) / self.steps[axis] - 0.5)[::direction]
+            ((np.arange(self.grid.shape[axis]) + 0.5) / self.scales[axis] - 0.5 - starts[axis])[::direction]
             for axis, direction in zip(axes, directions, strict=True)
         )
         for position in slices:
             plane = interpolated(blocks, position[None], axis=0)[0]
             yield interpolated(interpolated(plane, rows, axis=1), columns, axis=0).T
+
+    def _amid_zeros(self, volume: NDArray[Any]) -> tuple[NDArray[np.float32], list[int]]:
+        """The array with a layer of zeros on each side where the grid goes on, and the index of its first voxel."""
+        layers = [
+            (int(span.start > 0), int(span.stop * side < size))
+            for span, side, size in zip(self.box, self.scales, self.grid.shape, strict=True)
+        ]
+        starts = [span.start - before for span, (before, _) in zip(self.box, layers, strict=True)]
+        return np.pad(volume.astype(np.float32, copy=False), layers), starts
+
+
+@dataclass(frozen=True, eq=False)
+class ResampledFrame(Frame):
+    """The place of scans that were resampled: along the axes of `grid`, in voxels of any size.
+
+    `box` is counted in those voxels from the grid's corner. It reaches beyond the grid where another scan does.
+    """
+
+    sides_mm: tuple[float, float, float] = (1.0, 1.0, 1.0)
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        return tuple(np.divide(self.sides_mm, self.grid.spacing_mm).tolist())
+
+    @property
+    def grid_box(self) -> Box:
+        return self.grid_box_around(tuple(slice(0, size) for size in self.shape))
+
+    def grid_box_around(self, box: Box) -> Box:
+        """The grid's voxels on which a box of the array has any influence, or else the nearest one."""
+        spans = []
+        for span, own, side, size in zip(box, self.box, self.scales, self.grid.shape, strict=True):
+            start = min(max(math.floor((own.start + span.start - 1) * side), 0), size - 1)
+            spans.append(slice(start, min(max(math.ceil((own.start + span.stop + 1) * side), start + 1), size)))
+        return tuple(spans)
+
+    @property
+    def _is_interpolated(self) -> bool:
+        return True
+
+    def _on_grid(self, mask: NDArray[Any]) -> tuple[Box, NDArray[Any]]:
+        box = self.grid_box_around(bounding_box(mask, 0) or (slice(0, 1),) * 3)
+        present = np.unique(mask[mask != 0])
+        shares = self.carried(np.equal.outer(present, mask).astype(np.float32), box)
+        return box, labels_from_shares(shares, present)
 
 
 def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:

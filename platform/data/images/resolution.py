@@ -84,6 +84,15 @@ def refined_labels(labels: NDArray[Any], steps: Steps) -> NDArray[Any]:
     return voxels
 
 
+def labels_from_shares(shares: NDArray[np.float32], values: NDArray[Any]) -> NDArray[Any]:
+    """Of `values`, the one with the largest of the (values, I, J, K) shares, where together they reach a half."""
+    labels = np.zeros(shares.shape[1:], values.dtype)
+    if len(values):
+        labelled = shares.sum(axis=0) >= 0.5
+        labels[labelled] = values[shares[:, labelled].argmax(axis=0)]
+    return labels
+
+
 def interpolated(values: NDArray[np.float32], positions: NDArray[np.float64], axis: int) -> NDArray[np.float32]:
     """`values` at fractional `positions` along one axis, linearly, and constant beyond its ends."""
     positions = positions.clip(0, values.shape[axis] - 1)

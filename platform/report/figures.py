@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 from omtseg.config.task import Task
 from omtseg.report.colours import Legend, class_colours, error_colours
 
+CUBE_LEGEND = "In the cube"
 PANEL_PX = 224
 # The field of view of a picture with no scan behind it is at least this wide.
 MIN_FIELD_MM = 96.0

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from omtseg import storage
@@ -15,62 +15,62 @@ from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table
 Row = dict[str, str]
 
 STATUS_FORMAT = 1
-_TABLES = ("summary", "comparison", "differences", "scores", "cases", "validation", "trials", "history")
 
 
-@dataclass(frozen=True)
 class Saved:
-    """`tables` holds the rows of each known CSV file by its stem. `unreadable` says what had to be left out.
+    """A folder's results, each read when it is first asked for.
 
+    Only what omtseg wrote counts as a result. A damaged or edited file reads as an empty one, and `unreadable` says so.
     `task` is the one that the job recorded, and otherwise BraTS's three tissues.
     """
 
-    status: dict[str, Any]
-    task: Task
-    tables: dict[str, list[Row]]
-    best_yaml: str
-    unreadable: list[str]
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.unreadable: list[str] = []
+        self.has_results = False
+        self._decoded: dict[str, Any] = {}
+        self.status, self.task = self._read("status.json", _decode_status) or ({}, GLIOMA)
+        if self.status.get("format", STATUS_FORMAT) != STATUS_FORMAT:
+            raise InputError(
+                f"{storage.join(folder, 'status.json')} has format {self.status['format']}, and this version reads "
+                f"format {STATUS_FORMAT}. Upgrade omtseg."
+            )
+
+    def rows(self, name: str) -> list[Row]:
+        return self._read(name, lambda content: decode_csv(content, name)) or []
+
+    def text(self, name: str) -> str:
+        return self._read(name, bytes.decode) or ""
+
+    def _read[Value](self, name: str, decode: Callable[[bytes], Value]) -> Value | None:
+        if name not in self._decoded:
+            self._decoded[name] = None
+            try:
+                if (content := self._content(name)) is not None:
+                    self.has_results = True
+                    self._decoded[name] = decode(content)
+            except (OSError, TypeError, ValueError) as error:
+                self.unreadable.append(f"{name} could not be read and is left out: {error}")
+        value: Value | None = self._decoded[name]
+        return value
+
+    def _content(self, name: str) -> bytes | None:
+        path = storage.join(self.folder, name)
+        if not storage.exists(path):
+            return None
+        if name == CASE_TABLE:  # users may add to it
+            content = table if is_case_table(table := storage.read_bytes(path)) else None
+        else:
+            content = OutputFolder(self.folder).read(name)
+        if content is None:
+            self.unreadable.append(f"{name} is left out: omtseg did not write it, or it has been changed since.")
+        return content
 
 
-def read_saved(folder: str) -> Saved:
-    """Only what omtseg wrote counts as a result. A damaged or edited file costs the report only its own section."""
-    status: dict[str, Any] = {}
-    tables: dict[str, list[Row]] = {stem: [] for stem in _TABLES}
-    task = GLIOMA
-    best_yaml, unreadable, found = "", [], False
-    for name in ("status.json", "best.yaml", *(f"{stem}.csv" for stem in _TABLES)):
-        if not storage.exists(storage.join(folder, name)):
-            continue
-        try:
-            content = _read_result(folder, name)
-            found = found or content is not None
-            if content is None:
-                unreadable.append(f"{name} is left out: omtseg did not write it, or it has been changed since.")
-            elif name == "status.json":
-                status = dict(json.loads(content))
-                task = Task.model_validate(status.get("task") or GLIOMA)
-            elif name == "best.yaml":
-                best_yaml = content.decode()
-            else:
-                tables[name.removesuffix(".csv")] = decode_csv(content, name)
-        except (OSError, TypeError, ValueError) as error:
-            unreadable.append(f"{name} could not be read and is left out: {error}")
-    if not found:
-        remedy = "Give the output folder of train, predict, evaluate or tune."
-        raise InputError(" ".join([f"{folder} holds no results.", *unreadable, remedy]))
-    if status.get("format", STATUS_FORMAT) != STATUS_FORMAT:
-        raise InputError(
-            f"{storage.join(folder, 'status.json')} has format {status['format']}, and this version reads format "
-            f"{STATUS_FORMAT}. Upgrade omtseg."
-        )
-    return Saved(status=status, task=task, tables=tables, best_yaml=best_yaml, unreadable=unreadable)
-
-
-def _read_result(folder: str, name: str) -> bytes | None:
-    if name != CASE_TABLE:
-        return OutputFolder(folder).read(name)
-    content = storage.read_bytes(storage.join(folder, name))
-    return content if is_case_table(content) else None
+def _decode_status(content: bytes) -> tuple[dict[str, Any], Task]:
+    status = dict(json.loads(content))
+    is_readable = status.get("format", STATUS_FORMAT) == STATUS_FORMAT
+    return status, Task.model_validate((is_readable and status.get("task")) or GLIOMA)
 
 
 def number(cell: str | None) -> float | None:

@@ -18,7 +18,7 @@ from omtseg.report.progress import say
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
 from omtseg.runs.stages import with_etag_names
-from omtseg.runs.study import note, open_study, save_splits, with_sequences, with_shared_batches, with_spacing
+from omtseg.runs.study import open_study, save_splits, with_sequences, with_shared_batches, with_spacing
 from omtseg.storage.keys import key_of
 from omtseg.tune.ledger import Ledger
 from omtseg.tune.search import Search
@@ -144,7 +144,7 @@ def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most:
     first.check_disk(int(not first.has_last_shards()), status)
     room = min(workers.capacity() for workers in {Workers.of(variant.train, variant.train) for variant in variants})
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
-    note(status, f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")
+    say(f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")
     say(f"Curves for TensorBoard: {ledger.run.path('tensorboard')}")
     from omtseg.tune import runner  # it imports Ray, which must come after a private cluster's settings
 

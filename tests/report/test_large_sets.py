@@ -7,7 +7,7 @@ from scipy import stats
 from omtseg.infer import case_table
 from omtseg.infer.case_table import CaseTable, Source, read_rows
 from omtseg.metrics import statistics
-from omtseg.report import recording, sections
+from omtseg.report import cases, recording
 
 
 @pytest.mark.parametrize("outliers", [1, 4, 300])
@@ -29,7 +29,7 @@ def test_binned_resamples_agree_with_single_draws(monkeypatch):
 
 
 def test_a_long_table_shows_the_cases_that_matter_and_counts_them_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(sections, "MAX_CASES", 4)
+    monkeypatch.setattr(cases, "MAX_CASES", 4)
     rows = [{"case": f"c{number}", "status": "ok", "doubt": number / 10} for number in range(9)]
     rows[0]["review"], rows[1]["status"] = True, "failed"
     with recording(str(tmp_path), "predict") as status:
@@ -39,7 +39,7 @@ def test_a_long_table_shows_the_cases_that_matter_and_counts_them_all(tmp_path, 
             table.add(row, Source())
         table.save()
     page = (tmp_path / "report.html").read_text()
-    assert re.findall(r"<td>(c\d)", page) == ["c1", "c0", "c8", "c7"]
+    assert re.findall(r"<td><span>(c\d)", page) == ["c1", "c0", "c8", "c7"]
     assert all(text in page for text in ("4 of 9 cases. All are in cases.csv", "8 of 9", "4 of 6 failures"))
     assert page.count("unreadable") == 4
 

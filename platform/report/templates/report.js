@@ -5,7 +5,9 @@ function sortBy(heading) {
   const body = heading.closest("table").tBodies[0];
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
   const compare = "numeric" in heading.dataset ? (a, b) => a - b : collator.compare;
-  const keyed = Array.from(body.rows, (row) => [row.cells[heading.cellIndex].textContent, row]);
+  // A rounded number has its exact value as its title.
+  const valueOf = (cell) => cell.title || cell.textContent;
+  const keyed = Array.from(body.rows, (row) => [valueOf(row.cells[heading.cellIndex]), row]);
   // Blank cells stay last in both directions.
   keyed.sort(([a], [b]) => (a === "") - (b === "") || sign * compare(a, b));
   body.replaceChildren();
@@ -14,13 +16,46 @@ function sortBy(heading) {
   heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
 }
 
+// A word that some row holds whole matches only whole, so that TC does not find TCIA. Any other matches in part.
 function filterBy(input) {
-  const words = input.value.toLowerCase().split(/\s+/);
-  for (const row of input.closest("section").querySelector("tbody").rows) {
-    const text = Array.from(row.cells, (cell) => cell.textContent.toLowerCase()).join(" ");
-    row.hidden = !words.every((word) => text.includes(word));
-  }
+  const rows = Array.from(input.closest("section").querySelector("tbody").rows);
+  const texts = rows.map((row) => Array.from(row.cells, (cell) => cell.textContent).join(" "));
+  const patterns = input.value.split(/\s+/).filter(Boolean).map((word) => {
+    const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+    const whole = new RegExp(`(?<![\\p{L}\\p{N}])${literal}(?![\\p{L}\\p{N}])`, "iu");
+    return texts.some((text) => whole.test(text)) ? whole : new RegExp(literal, "iu");
+  });
+  rows.forEach((row, index) => (row.hidden = !patterns.every((pattern) => pattern.test(texts[index]))));
 }
 
-for (const heading of document.querySelectorAll(".sortable th")) heading.addEventListener("click", () => sortBy(heading));
-for (const input of document.querySelectorAll("input")) input.addEventListener("input", () => filterBy(input));
+function showSlice(slider) {
+  slider.parentElement.querySelectorAll(".plane").forEach((plane, index) => (plane.hidden = index !== slider.valueAsNumber));
+}
+
+function enlarge(panels) {
+  const view = panels.closest(".view");
+  view.classList.toggle("large");
+  view.scrollIntoView({ block: "nearest" });
+  view.querySelector("input")?.focus({ preventScroll: true });
+}
+
+// The wheel turns the slices only of an enlarged view, so that it never traps a reader who scrolls down the page.
+function turnSlices(slider, event) {
+  if (!slider.parentElement.classList.contains("large") || event.ctrlKey || Math.abs(event.deltaY) <= Math.abs(event.deltaX)) return;
+  event.preventDefault();
+  slider.stepUp(-Math.sign(event.deltaY));
+  showSlice(slider);
+}
+
+function each(selector, act) {
+  document.querySelectorAll(selector).forEach(act);
+}
+
+each(".sortable th", (heading) => heading.addEventListener("click", () => sortBy(heading)));
+each("input[type=search]", (input) => input.addEventListener("input", () => filterBy(input)));
+each(".panels", (panels) => panels.addEventListener("click", () => enlarge(panels)));
+each("input[type=range]", (slider) => {
+  slider.addEventListener("input", () => showSlice(slider));
+  slider.parentElement.addEventListener("wheel", (event) => turnSlices(slider, event), { passive: false });
+});
+addEventListener("beforeprint", () => each("details", (details) => (details.open = true)));

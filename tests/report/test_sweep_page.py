@@ -2,7 +2,7 @@
 
 import pytest
 
-from omtseg.report.sweep_plots import score_plots, trial_values
+from omtseg.report.sweep import score_plots, trial_values
 
 
 def ranked(setting, *cells, dices=("0.9", "0.7", "0.5")):

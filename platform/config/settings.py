@@ -55,8 +55,10 @@ class DataSettings(Section):
         None,
         "The sequences, of any name. Unset, they are the data's. Densities follow FLAIR, else T2, else the first",
     )
-    scaling: Literal["zscore", "robust", "minmax", "equalise"] = setting(
-        "zscore", "Inside the brain: `zscore`, `robust` (median and the 10–90% range), `minmax` or `equalise`"
+    scaling: Literal["zscore", "robust", "levelled", "minmax", "equalise"] = setting(
+        "zscore",
+        "Inside the brain: `zscore`, `robust` (median and the 10–90% range), `levelled` (`robust`, once a steady rise "
+        "across the head is removed), `minmax` or `equalise`",
     )
 
 
@@ -95,6 +97,7 @@ class ViewSettings(Section):
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] = setting(
         0.0, "The most that a brain is turned before it is mapped"
     )
+    false_alarms: Share = setting(0.0, "The share of stored maps that also magnify a random place, as Net0's errors do")
     window: Annotated[int, Field(ge=8, le=512)] = setting(96, "The side of a patch or a training slice")
     spacing_mm: Positive | None = setting(
         None, "The spacing of `patches` and `slices`. Unset, it is the training cases' median"
@@ -111,6 +114,7 @@ class NetworkSettings(Section):
         None, "Channels at each level. Unset, they are the network's own"
     )
     options: dict[str, Any] = setting({}, "The class's other arguments")
+    mirrored: bool = setting(False, "Also show the network each sequence mirrored across the brain's midline")
     outputs: Literal["regions", "classes", "separate"] = setting(
         "regions", "`regions` (a sigmoid for each), `classes` (a softmax) or `separate` (a network for each region)"
     )
@@ -174,6 +178,19 @@ class AugmentSettings(Section):
     intensity: Amount = setting(0.1, "The spread of each sequence's gain and offset")
     bias_field: Amount = setting(0.0, "The spread of that gain and offset from place to place")
     noise: Amount = setting(0.0, "The largest spread of added noise")
+    contrast: Amount = setting(0.0, "The spread of how far each sequence's bright tissue stands out")
+    thick_slices: Share = setting(0.0, "The share of samples that are averaged into slices of 3 to 7 mm")
+    missing: ShareBelowOne = setting(
+        0.0, "The share of samples with sequences hidden. Above 0, the model takes any subset of its sequences"
+    )
+
+
+class PieceRule(Section):
+    """Which connected pieces of a region stay. A piece's confidence is its mean probability."""
+
+    min_mm3: Amount = 0.0
+    min_confidence: Share = 0.0
+    largest_confidence: Share = 0.0  # what the largest piece needs, in place of the other two
 
 
 class PredictSettings(Section):
@@ -185,6 +202,11 @@ class PredictSettings(Section):
         0.0, "Less enhancing tumour than this becomes non-enhancing core, where the task has both"
     )
     min_component_mm3: Amount = setting(0.0, "Smaller pieces are removed, but never the largest")
+    clean_up: dict[str, PieceRule] = setting(
+        {}, "By region, the `min_mm3` and `min_confidence` of a piece that stays, and the `largest_confidence`"
+    )
+    spacing_mm: Positive | None = setting(None, "Finer scans are averaged to about this for the networks")
+    fit: bool = setting(False, "Training fits `clean_up` on the validation cases, and sets `spacing_mm` to the cases'")
 
 
 class Settings(Section):

@@ -78,6 +78,14 @@ FIRST_RELEASE: dict[str, Any] = {
 ADDED: dict[str, Any] = {
     "train.compile": True,
     "train.tracker": "none",
+    "view.false_alarms": 0.0,
+    "network.mirrored": False,
+    "augment.contrast": 0.0,
+    "augment.thick_slices": 0.0,
+    "augment.missing": 0.0,
+    "predict.clean_up": {},
+    "predict.spacing_mm": None,
+    "predict.fit": False,
 }
 
 

@@ -1,5 +1,6 @@
 """A case as the networks see it: scaled intensities on a device, and no label."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,40 +8,60 @@ import torch
 from torch import Tensor
 
 from omtseg.data.case import Case
+from omtseg.data.intensities import scaled, uncovered
+from omtseg.data.midline import with_mirror
 from omtseg.omt.density import equalise, grow
 from omtseg.omt.grids import Spacing
 
-SAMPLE = 200_000  # voxels of the box that estimate a sequence's centre and spread
 COARSE_MM = 3.0
-LIMIT = 30.0  # of a scaled intensity, so that half precision never overflows
+TUMOUR_RANK = 0.8  # Ī of a typical tumour on FLAIR, which stands for it where no sequence may shape a density
 
 
 @dataclass(eq=False)
 class Scan:
-    image: Tensor  # (C, I, J, K), zero outside the brain
+    image: Tensor  # (C, I, J, K), zero outside the brain and where a sequence is missing
     brain: Tensor  # (I, J, K)
-    guide: Tensor  # (I, J, K) the raw sequence that shapes densities: FLAIR where there is one
+    guide: Tensor | None  # (I, J, K) the raw sequence that shapes densities, if any does: FLAIR where there is one
     spacing_mm: Spacing
+    present: tuple[bool, ...] | None = None  # for each sequence, where any of them may be missing
+    reflection: Tensor | None = None  # (4, 4) across the midline, for a network that sees both sides
 
     @classmethod
     def of(cls, case: Case, scaling: str, device: torch.device | str = "cpu") -> "Scan":
-        return cls.of_tensors(
-            torch.from_numpy(case.image).to(device), torch.from_numpy(case.brain).to(device), case, scaling
-        )
+        raw, brain = torch.from_numpy(case.image).to(device), torch.from_numpy(case.brain).to(device)
+        return cls.of_tensors(raw, brain, case.modalities, case.spacing_mm, scaling)
 
     @classmethod
-    def of_tensors(cls, raw: Tensor, brain: Tensor, case: Case, scaling: str) -> "Scan":
-        """From the case's image and brain, which are already on a device."""
-        image = torch.empty_like(raw)
-        for channel, out in zip(raw, image, strict=True):
-            torch.mul(_scaled(channel, brain, scaling), brain, out=out)
-        guide = next((case.modalities.index(name) for name in ("flair", "t2") if name in case.modalities), 0)
-        return cls(image, brain, raw[guide].clone(), case.spacing_mm)
+    def of_tensors(
+        cls,
+        raw: Tensor,
+        brain: Tensor,
+        modalities: Sequence[str],
+        spacing_mm: Spacing,
+        scaling: str,
+        subset_of: Sequence[str] | None = None,
+    ) -> "Scan":
+        """From a case's image and brain. With `subset_of` it has those sequences, of which the case may lack some."""
+        sequences = modalities if subset_of is None else subset_of
+        image = raw.new_zeros((len(sequences), *brain.shape))
+        for name, channel in zip(modalities, raw, strict=True):
+            gap = None if subset_of is None else uncovered(channel, brain)
+            covered = brain if gap is None else brain & ~gap
+            torch.mul(scaled(channel, covered, scaling, spacing_mm), covered, out=image[sequences.index(name)])
+        if subset_of is not None:
+            return cls(image, brain, None, spacing_mm, tuple(name in modalities for name in subset_of))
+        guide = next((modalities.index(name) for name in ("flair", "t2") if name in modalities), 0)
+        return cls(image, brain, raw[guide].clone(), spacing_mm)
+
+    @cached_property
+    def shown(self) -> Tensor:
+        """The channels that a view samples."""
+        return with_mirror(self.image, self.reflection)
 
     @cached_property
     def equalised(self) -> Tensor:
         """Ī of paper 1."""
-        return equalise(self.guide, self.brain)
+        return self.brain * TUMOUR_RANK if self.guide is None else equalise(self.guide, self.brain)
 
     @cached_property
     def support(self) -> Tensor:
@@ -74,27 +95,6 @@ def block_shares(volume: Tensor, steps: tuple[int, ...]) -> Tensor:
             total.narrow(axis, 0, part.shape[axis]).add_(part)
         volume = total.div_(step)
     return volume
-
-
-def _scaled(channel: Tensor, brain: Tensor, scaling: str) -> Tensor:
-    if scaling == "equalise":
-        return equalise(channel, brain)
-    if scaling == "minmax":
-        centre, high = torch.aminmax(channel[brain])
-        spread = high - centre
-    else:
-        step = max(1, channel.numel() // SAMPLE) | 1
-        values = channel.flatten()[::step]
-        # Zeros are parts of the brain that this sequence does not cover.
-        values = values[values != 0].double()
-        if len(values) < 2:
-            return torch.zeros_like(channel)
-        spread, centre = torch.std_mean(values)
-        if scaling == "robust":
-            # The middle 80% ignores most tumours, whose size would otherwise shift healthy tissue's values.
-            low, centre, high = (values.kthvalue(1 + int(q * (len(values) - 1))).values for q in (0.1, 0.5, 0.9))
-            spread = (high - low) / 2.563 if high > low else spread
-    return (channel - float(centre)).div_(float(spread) or 1.0).clamp_(-LIMIT, LIMIT)
 
 
 def packed(image: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from omtseg.data.case import Case
-from omtseg.data.scan import Scan, packed
+from omtseg.data.midline import reflection_of
+from omtseg.data.scan import Scan, block_shares, packed
 from omtseg.data.views import Placement
 from omtseg.data.views.affine import rotation_by
 from omtseg.infer.voting import vote
@@ -36,6 +37,8 @@ class Inference:
     phases: Sequence[Phase]
     members: int
     scan: Scan
+    brain: Tensor  # on the grid of the case
+    steps: tuple[int, ...]  # how many of the case's voxels lie along each side of one of the scan's
     cubes: list[Cube] = field(default_factory=list)
     phase_number: int = -1  # of the cubes
     tumours: list[Tensor] = field(default_factory=list)  # each member's mask from the phase before
@@ -44,10 +47,43 @@ class Inference:
 
     @classmethod
     def start(
-        cls, case: Case, phases: Sequence[Phase], members: int, device: torch.device | str = "cpu"
+        cls,
+        case: Case,
+        phases: Sequence[Phase],
+        members: int,
+        device: torch.device | str = "cpu",
+        *,
+        fine: bool = False,
     ) -> "Inference":
+        """With `fine`, the scan stays on the case's grid, whatever `predict.spacing_mm` is."""
+        raw, brain = torch.from_numpy(case.image).to(device), torch.from_numpy(case.brain).to(device)
+        return cls.of_tensors(raw, brain, case, phases, members, fine=fine)
+
+    @classmethod
+    def of_tensors(
+        cls, raw: Tensor, brain: Tensor, case: Case, phases: Sequence[Phase], members: int, *, fine: bool = False
+    ) -> "Inference":
+        """From the case's image and brain, which are already on a device."""
+        phase = phases[-1]
+        trained_mm = 0.0 if fine else phase.voting.spacing_mm or 0.0
+        steps = tuple(max(1, int(trained_mm / side + 0.25)) for side in case.spacing_mm)
+        i, j, k = (side * step for side, step in zip(case.spacing_mm, steps, strict=True))
         with one_thread():
-            return cls(phases, members, Scan.of(case, phases[0].sampling.scaling, device))
+            blocks = brain
+            if max(steps) > 1:
+                raw, blocks = torch.stack([block_shares(each, steps) for each in raw]), block_shares(brain, steps) > 0
+            subset_of = phase.task.sequences if phase.takes_subsets else None
+            scan = Scan.of_tensors(raw, blocks, case.modalities, (i, j, k), phase.sampling.scaling, subset_of)
+            if phase.network.mirrored:
+                scan.reflection = reflection_of(scan.brain, scan.spacing_mm)
+        return cls(phases, members, scan, brain, steps)
+
+    def on_case_grid(self, probabilities: Tensor) -> Tensor:
+        """(R, I, J, K) on the grid of the case and zero outside its brain, from those on the scan's. May reuse them."""
+        if max(self.steps) > 1:
+            finer = torch.nn.functional.interpolate(probabilities[:, None], scale_factor=self.steps, mode="trilinear")
+            probabilities = finer[:, 0, *map(slice, self.brain.shape)].contiguous()
+        return probabilities.mul_(self.brain)
 
     def project(self) -> None:
         """Lay the next phase's cubes."""
@@ -64,11 +100,15 @@ class Inference:
                 # In the first phase, every member shares one cube.
                 for number, tumour in enumerate(self.tumours or [None]):
                     placement = view.place(self.scan, tumour, sampling.predict_gamma, rotation)
-                    image = packed(placement.to_cube(self.scan.image))
+                    image = packed(placement.to_cube(self.scan.shown))
                     members = [number] if self.tumours else range(self.members)
                     self.cubes += [Cube(member, placement, image) for member in members]
         if view.magnifies:
-            self.shown = self.cubes[0].values[0].clone(memory_format=torch.contiguous_format)
+            self.shown = (
+                self.cubes[0]
+                .values[(self.scan.present or (True,)).index(True)]
+                .clone(memory_format=torch.contiguous_format)
+            )
 
     def forward(self, networks: Sequence[Sequence[Network]]) -> None:
         """Replace each cube's image with the vote of its member's `networks`.
@@ -96,6 +136,21 @@ class Inference:
         self.project()
         self.forward([[network]])
         return self._located()[0]
+
+    def locate_by_each(self, network: Network) -> dict[int, Tensor]:
+        """After `locate`, what it would give from each sequence alone, by their number, if there are several."""
+        present = [number for number, is_present in enumerate(self.scan.present or ()) if is_present]
+        if len(present) < 2:
+            return {}
+        (cube,), located = self.cubes, {}
+        with one_thread():
+            image = packed(cube.placement.to_cube(self.scan.shown))
+        for number in present:
+            cube.values, kept = torch.zeros_like(image), slice(number, None, len(self.scan.image))
+            cube.values[kept] = image[kept]
+            self.forward([[network]])
+            located[number] = self._located()[0]
+        return located
 
     def _located(self) -> list[Tensor]:
         with one_thread():

@@ -133,15 +133,15 @@ def conclude(
 
     Also returns the probabilities (R, I, J, K), which stay on the device.
     """
-    brain, task = inference.scan.brain, model.task
+    brain, task = inference.brain, model.task
     with one_thread():
         probabilities, agreements = _averaged(inference, len(task.regions))
         labels = labels_from_regions(probabilities, brain, task).cpu().numpy()
-        voxel_ml = math.prod(inference.scan.spacing_mm) / 1000
+        voxel_ml = math.prod(inference.scan.spacing_mm) / math.prod(inference.steps) / 1000
         et_removed = clean_up(labels, task, 1000 * voxel_ml, model.settings.predict)
         doubt = _doubt(probabilities, torch.from_numpy(labels).to(brain.device), task)
         labels = in_task(labels, task, written)
-        final = torch.from_numpy(labels).to(brain.device)
+        final = torch.from_numpy(labels).to(brain.device)[*(slice(None, None, step) for step in inference.steps)]
         native = _native(probabilities, frame, model, written) if isinstance(frame, ResampledFrame) else None
 
         first = inference.cubes[0].placement
@@ -150,7 +150,7 @@ def conclude(
         if isinstance(first, CubeMap):
             folds = first.folds()
             quality = {"folds": folds, "mass_error": round(first.mass_error(), 4)}
-            quality["enlarged_ratio"] = round(first.enlarged_ratio(final > 0), 2) if labels.any() else None
+            quality["enlarged_ratio"] = round(first.enlarged_ratio(final > 0), 2) if final.any() else None
             reasons += review_map(first, folds)
         cube = cube_labels = None
         if inference.shown is not None:
@@ -213,7 +213,7 @@ def _native(
 
 
 def _averaged(inference: Inference, regions: int) -> tuple[Tensor, list[float]]:
-    """The mean probabilities (R, I, J, K) on the scan's grid, and every voter's and cube's Dice with the first."""
+    """The mean probabilities (R, I, J, K) on the case's grid, and every voter's and cube's Dice with the first."""
     brain, cubes = inference.scan.brain, inference.cubes
     total = torch.zeros((regions, *brain.shape), device=brain.device)
     masks = []
@@ -223,7 +223,7 @@ def _averaged(inference: Inference, regions: int) -> tuple[Tensor, list[float]]:
         if len(cubes) > 1:
             masks.append(carried >= THRESHOLD)
     agreements = [fmean(map(dice, masks[0], other)) for other in masks[1:]]
-    return total.mul_(brain / len(cubes)), inference.agreements + agreements
+    return inference.on_case_grid(total.div_(len(cubes))), inference.agreements + agreements
 
 
 def _doubt(probabilities: Tensor, labels: Tensor, task: Task) -> float:

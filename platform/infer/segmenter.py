@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from omtseg import storage
 from omtseg.config import layers
 from omtseg.config.task import Task
 from omtseg.data.case import Case, read_case
@@ -17,6 +16,7 @@ from omtseg.infer.inputs import NamedScans, find_one_case, named_case
 from omtseg.infer.result import Segmentation, finish, written_task
 from omtseg.models.assembly import loaded
 from omtseg.models.devices import pick_device
+from omtseg.models.included import model_folder
 from omtseg.models.networks import require_trusted
 from omtseg.models.orientations import voting_orientations
 from omtseg.models.saved import Member, ModelDescription, read_description, read_members
@@ -50,20 +50,20 @@ class Segmenter:
     @classmethod
     def load(
         cls,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | None = None,
         device: str = "auto",
         *,
         overrides: Mapping[str, Any] | None = None,
         trust_code: bool = False,
     ) -> "Segmenter":
-        """Load a model folder. `overrides` may change `predict.` settings.
+        """Load a model folder, or else the included model. `overrides` may change `predict.` settings.
 
         A model whose network is a user's own class loads only with `trust_code`, because importing it runs code.
 
         Example:
             Segmenter.load("s3://lab/run/model", "cpu", overrides={"predict.orientations": 1})
         """
-        folder = storage.absolute(os.fspath(model))
+        folder = model_folder(None if model is None else os.fspath(model))
         description = describe(folder, overrides or {}, trust_code=trust_code)
         return cls(description, read_members(folder, description), device)
 
@@ -98,7 +98,7 @@ class Segmenter:
         if len(self.phases) == 1:
             raise InputError("This model has one phase, and so no Net0.")
         inference = Inference.start(self._read(case, ReadOptions()), self.phases, members=1, device=self.device)
-        return inference.locate(self.networks[0][0][0])
+        return inference.on_case_grid(inference.locate(self.networks[0][0][0])[None])[0]
 
     def advance(self, inference: Inference) -> None:
         """Take `inference` through every phase."""

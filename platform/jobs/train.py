@@ -13,6 +13,7 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.data.find.options import ReadOptions
 from omtseg.errors import Failure, InputError
+from omtseg.models import included
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
 from omtseg.report import Status, recording
@@ -59,7 +60,7 @@ def train(
         data: a labelled data set, or a CSV manifest.
         folder: the run's folder, whose `model` is the result.
         folds: how to cross-validate. By default, as the run did before, or else not at all.
-        init: a model to fine-tune, which may be of another task.
+        init: a model to fine-tune, which may be of another task, or `included`.
         skip_bad: leave out the cases that have a problem, and go on.
 
     Example:
@@ -67,8 +68,8 @@ def train(
     """
     run = Run(folder)
     record, reading = run.record(), run.reading(reading)
-    init = storage.absolute(init) if init else record.get("init_path")
-    start = starting_model(run, init, record.get("init")) if init else None
+    init = record.get("init_path") if not init else init if init == included.NAME else storage.absolute(init)
+    start = starting_model(run, included.model_folder(init), record.get("init")) if init else None
     if start:
         settings = fine_tuning_settings(run, configuration, start.description)
     else:

@@ -31,7 +31,7 @@ class Network(nn.Module):
         super().__init__()
         self.channels, self.region_classes = phase.channels, phase.region_classes
         self.parts = nn.ModuleList(
-            build_part(phase.network, len(phase.task.sequences), len(channels)) for channels in phase.channels_by_part
+            build_part(phase.network, len(phase.inputs), len(channels)) for channels in phase.channels_by_part
         )
         if self.channels.exclusive:
             favour_background(self)
@@ -39,6 +39,7 @@ class Network(nn.Module):
         self.layout = torch.channels_last_3d if self.spatial_dims == 3 else torch.channels_last
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
         self.precision = phase.precision
+        self.optional_sequences = len(phase.task.sequences) if phase.takes_subsets else 0
 
     def half_type(self, device: torch.device) -> torch.dtype | None:
         """The type for mixed precision: by default the one that this hardware computes natively, if any."""
@@ -53,6 +54,8 @@ class Network(nn.Module):
         if self.training and images.is_cpu and min(images.shape[2:]) <= 2 * self.stride:
             half = None  # oneDNN's bfloat16 weight gradients are garbage where a level is one or two cells across
         images = images.to(half or torch.float32, memory_format=self.layout)
+        if self.optional_sequences:  # a missing sequence is exactly zero, which is also the median of a present one
+            images = torch.cat([images, (images[:, : self.optional_sequences] != 0).to(images.dtype)], 1)
         with torch.autocast(images.device.type, half, enabled=half is not None):
             logits: list[Tensor] = [part(images) for part in self.parts]
         return logits[0] if len(logits) == 1 else torch.cat(logits, 1)
@@ -94,7 +97,7 @@ def _check_network(phase: Phase) -> int:
     """Refuse a network that cannot take the view's samples, and return its stride."""
     name, view = phase.network.name, phase.view
     spatial_dims, stride, min_side = _geometry(
-        phase.network.model_dump_json(), len(phase.task.sequences), len(phase.channels_by_part[0])
+        phase.network.model_dump_json(), len(phase.inputs), len(phase.channels_by_part[0])
     )
     if spatial_dims != view.spatial_dims:
         remedy = "view.name=slices" if spatial_dims == 2 else "a 3D view (omt, resize or patches)"

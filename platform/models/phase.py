@@ -24,6 +24,7 @@ class Sampling:
     predict_gamma: float
     copies: int
     rotation_degrees: float
+    false_alarms: float
     fresh_views: bool
     # The probability of the phase before, above which a voxel is magnified. None in the first phase.
     tumour_threshold: float | None
@@ -61,6 +62,17 @@ class Phase:
     @property
     def title(self) -> str:
         return "Net0" if self.name == "net0" else "main"
+
+    @property
+    def takes_subsets(self) -> bool:
+        """Whether a case may lack some of the task's sequences. None of them then shapes a cube."""
+        return self.augment.missing > 0
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the channels that the network's first layer takes."""
+        forms = ["{}", *["mirrored {}"] * self.network.mirrored, *["presence of {}"] * self.takes_subsets]
+        return tuple(form.format(sequence) for form in forms for sequence in self.task.sequences)
 
     @property
     def region_classes(self) -> tuple[ClassIndices, ...]:
@@ -104,6 +116,7 @@ def phases_of(settings: Settings, task: Task) -> list[Phase]:
         predict_gamma=settings.omt.predict_gamma,
         copies=settings.view.copies,
         rotation_degrees=settings.view.rotation_degrees,
+        false_alarms=settings.view.false_alarms,
         fresh_views=train.fresh_views,
         tumour_threshold=None,
     )

@@ -40,6 +40,10 @@ class Scores(BaseModel):
     dice: dict[str, float]
 
 
+class SubsetScores(Scores):
+    sequences: tuple[str, ...]
+
+
 class ModelDescription(BaseModel):
     format: int = FORMAT
     weights: str
@@ -49,6 +53,7 @@ class ModelDescription(BaseModel):
     checkpoints: int
     training: Training
     scores: dict[str, Scores] = {}  # by split
+    subsets: list[SubsetScores] = []  # on validation cases and without voting, with all the sequences first
     versions: dict[str, str] = {}
 
     @property
@@ -58,6 +63,11 @@ class ModelDescription(BaseModel):
         predicting = {name: value for name, value in values.items() if name not in ("train", "split")}
         task = task_key(self.task)
         return key_of(self.weights, predicting, *([task] if task else []))[:12]
+
+    @property
+    def takes_subsets(self) -> bool:
+        """Whether a case may lack some of the sequences."""
+        return self.settings.augment.missing > 0
 
     def phases(self) -> list[Phase]:
         return phases_of(self.settings, self.task)

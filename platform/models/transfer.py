@@ -18,7 +18,7 @@ def transfer(weights: Weights, source: Phase, network: Network, target: Phase) -
     Inputs are matched by their sequences' names, and outputs by their regions' or classes'. A new sequence starts with
     zero weights, so that it changes nothing until it is learned. A new output keeps its random start.
     """
-    old_sequences, sequences = source.task.sequences, target.task.sequences
+    old_sequences, sequences = source.inputs, target.inputs
     same_region = {own.casefold(): theirs.casefold() for own, theirs in target.task.shared_regions(source.task).items()}
     old_parts = [_output_names(channels, {}) for channels in source.channels_by_part]
     new: list[str] = []

@@ -33,6 +33,13 @@ def apply_axes(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     return volume
 
 
+def affine_points(matrix: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
+    """`matrix` applied to every index of `shape`: (3, *shape)."""
+    matrix = matrix.to(device, torch.float32)
+    a, b, c = (matrix[:3, axis, None] * torch.arange(length, device=device) for axis, length in enumerate(shape))
+    return ((a + matrix[:3, 3:])[:, :, None] + b[:, None, :])[..., None] + c[:, None, None, :]
+
+
 def overlaps(new_edges: Tensor, old_edges: Tensor) -> Tensor:
     """The length that each new interval shares with each old one: (new, old)."""
     upper = torch.minimum(new_edges[1:, None], old_edges[None, 1:])

@@ -16,7 +16,7 @@ from omtseg.runs.folder import PLACEMENT_KEYS, Run
 FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
 # What a fine-tuned model takes from its start. The first group cannot change, because the weights depend on it.
 FIXED_BY_INIT = ("data.scaling", "network.", "view.name", "view.phases", "view.spacing_mm", "net0.regions")
-INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas")
+INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas", "augment.missing")
 
 
 @dataclass(frozen=True)

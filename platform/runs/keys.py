@@ -31,8 +31,12 @@ def shards_key(settings: Settings, phases: Sequence[Phase], earlier_weights: str
         terms += [storage.name(earlier_weights), sampling.tumour_threshold, phases[-2].sampling.predict_gamma]
     if phase.task.learned()["classes"] != GLIOMA.learned()["classes"]:
         terms.append(phase.task.class_names)
+    if phase.takes_subsets or phase.network.mirrored:
+        terms.append({"subsets": phase.takes_subsets, "midline": phase.network.mirrored})
     if validation:
         return key_of(*terms, "validation", sampling.predict_gamma)
+    if earlier_weights is not None and sampling.false_alarms:
+        terms.append({"false alarms": sampling.false_alarms})
     return key_of(*terms, variants(phase), (sampling.rotation_degrees, sampling.fresh_views))
 
 

@@ -103,20 +103,26 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
     try:
         with one_thread():
             case = read_case(
-                files, phase.task.sequences, with_labels=True, working_mm=phase.view.working_mm, surveyed=True
+                files,
+                [name for name in phase.task.sequences if name in files.scans],
+                with_labels=True,
+                working_mm=phase.view.working_mm,
+                surveyed=True,
             )
             if version_of(files) != shard.case.version:
                 raise InputError("its files changed while the run was reading them. Run the command again.")
             case = relabelled(case, phase.task)
-            inference = Inference.start(case, shard_set.phases, members=1)
-            located = None
+            inference = Inference.start(case, shard_set.phases, members=1, fine=True)
+            located, alone = None, {}
             if shard_set.earlier_weights is not None:
-                located = inference.locate(_network(shard_set.phases[0], shard_set.earlier_weights))
+                net0 = _network(shard_set.phases[0], shard_set.earlier_weights)
+                located = inference.locate(net0)
+                alone = {} if shard.validates else inference.locate_by_each(net0)
             if shard.validates:
                 shards.write_shard(shard.path, validation_rows(phase, inference.scan, case, located))
             else:
                 seed = int(shard.case.summary.fingerprint or "0", 16)  # of the scan, so no label can shape a cube
-                shards.write_shard(shard.path, training_rows(phase, inference.scan, case, located, seed))
+                shards.write_shard(shard.path, training_rows(phase, inference.scan, case, located, seed, alone))
     except storage.StorageError:
         raise  # a full disk or a lost store is no fault of this case, and would fail all the others too
     except Exception as error:

@@ -17,12 +17,10 @@ from omtseg.config.task import Task
 from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import Labels
-from omtseg.data.scan import Scan
 from omtseg.infer.inference import Inference
 from omtseg.infer.packed_case import PackedCase, spread
 from omtseg.infer.result import Findings, Segmentation, conclude, finish, segmentation_of
 from omtseg.infer.segmenter import Segmenter
-from omtseg.models.devices import one_thread
 from omtseg.models.saved import ModelDescription, read_members
 from omtseg.report.figures import case_figure
 from omtseg.storage import StorageError
@@ -54,7 +52,8 @@ class Segmenting(ABC):
     def read_case(self, files: CaseFiles, *, with_labels: bool = False) -> Case:
         """The case with the sequences, and at the resolution, that the model needs."""
         last = self.description.phases()[-1]
-        return read_case(files, last.task.sequences, with_labels=with_labels, working_mm=last.view.working_mm)
+        sequences = [name for name in last.task.sequences if name in files.scans or not last.takes_subsets]
+        return read_case(files, sequences, with_labels=with_labels, working_mm=last.view.working_mm)
 
     def rows(self, cases: Sequence[CaseFiles], description: str) -> Iterator[Row]:
         settings = self.description.settings
@@ -106,14 +105,12 @@ class Segmenting(ABC):
         segmenter = self.segmenter()
         started = time.monotonic()
         try:
-            with one_thread():
-                scaling = segmenter.phases[0].sampling.scaling
-                scan = Scan.of_tensors(*read.case.on(segmenter.device), read.case.rest, scaling)
-            inference = Inference(segmenter.phases, self.description.members, scan)
+            raw, brain = read.case.on(segmenter.device)
+            inference = Inference.of_tensors(raw, brain, read.case.rest, segmenter.phases, self.description.members)
             segmenter.advance(inference)
             findings, probabilities = conclude(inference, self.description, self.written)
             wanted = probabilities if self.wants_probabilities() else probabilities[:0]
-            in_brain = [region[scan.brain].cpu().numpy() for region in wanted]
+            in_brain = [region[brain].cpu().numpy() for region in wanted]
         except Exception as error:
             return _blamed(read.files, error)
         seconds = read.seconds + time.monotonic() - started

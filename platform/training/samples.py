@@ -1,7 +1,7 @@
 """What a case's shards hold, and the samples that are drawn from them. The label never shapes a cube."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,11 +16,13 @@ from omtseg.data.views.affine import rotation_by
 from omtseg.data.views.lattice import Lattice
 from omtseg.models.devices import one_thread
 from omtseg.models.phase import Phase
+from omtseg.training.degrading import shown_sequences, with_only, with_thick_slices
 from omtseg.training.shards import Row
 from omtseg.training.stored_case import StoredCase, scan_row
 
 MISSED_SHARE = 0.08  # of varied samples pretend that Net0 found nothing
 SHIFT_MM = 4.0
+FALSE_ALARM_RADIUS_MM = (2.0, 14.0)
 
 
 def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.random.Generator) -> Tensor:
@@ -38,9 +40,22 @@ def varied_tumour(probability: Tensor, spacing_mm: Sequence[float], rng: np.rand
     return torch.nn.functional.pad(tumour, [amount for shift in reversed(shifts) for amount in (shift, -shift)])
 
 
+def false_alarm(scan: Scan, rng: np.random.Generator) -> Tensor:
+    """A ball anywhere in the brain. Net0 has none on the cases that it learned from, and some on new patients."""
+    inside = scan.brain[::2, ::2, ::2].nonzero() * 2
+    centre = inside[rng.integers(len(inside))].tolist() if len(inside) else [0, 0, 0]
+    i, j, k = (
+        ((torch.arange(length, device=scan.brain.device) - at) * side).square_()
+        for length, at, side in zip(scan.brain.shape, centre, scan.spacing_mm, strict=True)
+    )
+    return scan.brain & (i[:, None, None] + (j[:, None] + k) <= rng.uniform(*FALSE_ALARM_RADIUS_MM) ** 2)
+
+
 def varied_map(phase: Phase, scan: Scan, located: Tensor | None, gamma: float, rng: np.random.Generator) -> Row:
     """A map in a random pose. `located` is the probability from the phase before, whose mask is varied too."""
     tumour = None if located is None else varied_tumour(located, scan.spacing_mm, rng)
+    if tumour is not None and phase.sampling.false_alarms and rng.random() < phase.sampling.false_alarms:
+        tumour |= false_alarm(scan, rng)
     rotation = None
     if limit := phase.sampling.rotation_degrees:
         axis = rng.normal(size=3)
@@ -57,22 +72,36 @@ def variants(phase: Phase) -> list[float]:
 
 
 def training_rows(
-    phase: Phase, scan: Scan, case: Case, located: Tensor | None, seed: int
+    phase: Phase, scan: Scan, case: Case, located: Tensor | None, seed: int, alone: Mapping[int, Tensor] | None = None
 ) -> Iterator[tuple[float, Row]]:
     """The scan, and then `view.copies` maps for each γ. The first is as prediction would lay it, and the rest vary.
+
+    `alone` is Net0's probability from each sequence by itself. Half of the maps follow one of those, and say so in
+    `sequence`, so that a sample with hidden sequences can have a map that none of them has shaped.
 
     With `train.fresh_views` there are no maps, and the scan's row holds all that is needed to make them.
     """
     assert case.labels is not None
     first = scan_row(scan, torch.from_numpy(case.labels))
     if phase.sampling.fresh_views:
-        first |= {"brain": scan.brain, "guide": scan.guide} | ({} if located is None else {"located": located.half()})
+        first |= {"brain": scan.brain} | ({} if scan.guide is None else {"guide": scan.guide})
+        by_name = {"located": located} | {f"located by {sequence}": each for sequence, each in (alone or {}).items()}
+        first |= {name: each.half() for name, each in by_name.items() if each is not None}
     yield math.nan, first
-    for index, gamma in enumerate([] if phase.sampling.fresh_views else variants(phase)):
+    if phase.sampling.fresh_views:
+        return
+    gammas, lone = variants(phase), list(alone or ())
+    with_all = len(gammas) - len(gammas) // 2 if lone else len(gammas)
+    for index, gamma in enumerate(gammas[:with_all]):
         if index:
             yield gamma, varied_map(phase, scan, located, gamma, np.random.default_rng([seed, index]))
         else:
             yield gamma, phase.view.store(scan, _tumour(phase, located), gamma)
+    for index in range(max(len(gammas) - with_all, len(lone))) if alone else ():
+        assert alone
+        sequence, gamma = lone[index % len(lone)], gammas[(index + index // len(lone)) % len(gammas)]
+        state = varied_map(phase, scan, alone[sequence], gamma, np.random.default_rng([seed, with_all + index]))
+        yield gamma, {**state, "sequence": torch.tensor(sequence)}
 
 
 def validation_rows(phase: Phase, scan: Scan, case: Case, located: Tensor | None) -> Iterator[tuple[float, Row]]:
@@ -93,13 +122,20 @@ def training_case(phase: Phase, rows: Sequence[Row]) -> StoredCase:
 
 
 def _scan_of(case: StoredCase) -> Scan:
-    return Scan(case.intensities(), case.more["brain"], case.more["guide"], case.spacing_mm)
+    return Scan(case.intensities(), case.more["brain"], case.more.get("guide"), case.spacing_mm)
 
 
 def draw_sample(phase: Phase, case: StoredCase, variant: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """One sample, on the case's device: the image (*spatial, C) in float32, and the labels (*spatial)."""
     view, device = phase.view, case.image.device
-    state = case.maps[variant % len(case.maps)] if case.maps else _fresh_map(phase, case, rng)
+    if phase.augment.thick_slices and rng.random() < phase.augment.thick_slices:
+        case = with_thick_slices(case, rng)
+    only: list[int] = []  # the sequences that are shown, if some are hidden
+    if case.present is not None:
+        shown = shown_sequences(case.present, phase.augment.missing, rng)
+        if shown is not case.present:
+            case, only = with_only(case, shown, rng), np.flatnonzero(shown).tolist()
+    state = _stored_map(case, only, variant, rng) if case.maps else _fresh_map(phase, case, only, rng)
     if (lattice := view.lattice(state, case.tumour_voxels, rng, device)) is None:
         case, lattice = _cut_by_view(phase, case, state, rng)
     if phase.augment.orientations != "none":
@@ -108,11 +144,20 @@ def draw_sample(phase: Phase, case: StoredCase, variant: int, rng: np.random.Gen
     return (image, labels) if view.spatial_dims == 3 else (image[:, :, 0], labels[:, :, 0])
 
 
-def _fresh_map(phase: Phase, case: StoredCase, rng: np.random.Generator) -> Row:
+def _stored_map(case: StoredCase, only: list[int], variant: int, rng: np.random.Generator) -> Row:
+    """A map that no hidden sequence has shaped. In the first phase, no sequence has shaped any."""
+    if fitting := [state for state in case.maps if only and "sequence" in state and int(state["sequence"]) in only]:
+        return fitting[rng.integers(len(fitting))]
+    maps = [state for state in case.maps if "sequence" not in state]
+    return maps[variant % len(maps)]
+
+
+def _fresh_map(phase: Phase, case: StoredCase, only: list[int], rng: np.random.Generator) -> Row:
     """A new map, with γ anywhere in the range of the phase's."""
     gamma = rng.uniform(min(phase.sampling.gammas), max(phase.sampling.gammas))
+    located = case.more.get(f"located by {rng.choice(only)}" if only else "located")
     with one_thread():
-        return varied_map(phase, _scan_of(case), case.more.get("located"), gamma, rng)
+        return varied_map(phase, _scan_of(case), located, gamma, rng)
 
 
 def _cut_by_view(phase: Phase, case: StoredCase, state: Row, rng: np.random.Generator) -> tuple[StoredCase, Lattice]:
@@ -121,11 +166,11 @@ def _cut_by_view(phase: Phase, case: StoredCase, state: Row, rng: np.random.Gene
     brain = case.more["brain"] if "brain" in case.more else (case.image != 0).any(-1)
     on_device = {name: tensor.to(device) for name, tensor in state.items()}
     placement = phase.view.restore({"brain": brain, "spacing_mm": torch.tensor(case.spacing_mm), **on_device})
-    image, labels = phase.view.draw(placement.to_cube(case.intensities()), placement.to_cube(case.labels), rng)
+    image, labels = phase.view.draw(placement.to_cube(case.shown()), placement.to_cube(case.labels), rng)
     if phase.view.spatial_dims == 2:
         image, labels = image[..., None], labels[..., None]
-    image, steps = image.movedim(0, -1).contiguous(), torch.ones_like(case.steps)
-    cut = replace(case, image=image, steps=steps, labels=labels.contiguous(), smoothed=None)
+    image, steps = image.movedim(0, -1).contiguous(), case.steps.new_ones(len(image))
+    cut = replace(case, image=image, steps=steps, labels=labels.contiguous(), smoothed=None, more={})
     return cut, Lattice.regular(torch.eye(4), np.zeros(3, int), tuple(labels.shape), 0, device)
 
 
@@ -148,7 +193,7 @@ def validation_input(phase: Phase, rows: Sequence[Row], device: torch.device) ->
     if "knots" in state and (lattice := view.lattice(state, case.tumour_voxels, None, device)):
         image = case.sample(lattice)[0].movedim(-1, 0)
     else:
-        image = placement.to_cube(case.intensities())
+        image = placement.to_cube(case.shown())
     return ValidationInput(image, placement, case.more["brain"], case.labels, class_voxels)
 
 

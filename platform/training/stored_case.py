@@ -1,13 +1,14 @@
 """A shard in memory: one scan with its labels and its maps, from which samples are drawn on the training device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from omtseg.data.midline import with_mirror
 from omtseg.data.scan import Scan
 from omtseg.data.views.affine import AffineMap
 from omtseg.data.views.lattice import Lattice, sample_image, sample_labels
@@ -28,7 +29,10 @@ def scan_row(scan: Scan, labels: Tensor) -> dict[str, Tensor]:
     image = torch.empty((*scan.brain.shape, len(steps)), dtype=torch.int16)
     for number, (channel, step) in enumerate(zip(scan.image, steps, strict=True)):
         image[..., number] = (channel / step).round_()
-    return {"image": image, "steps": steps, "labels": labels, "spacing_mm": torch.tensor(scan.spacing_mm)}
+    row = {"image": image, "steps": steps, "labels": labels, "spacing_mm": torch.tensor(scan.spacing_mm)}
+    if scan.present is not None:
+        row["present"] = torch.tensor(scan.present)
+    return row if scan.reflection is None else row | {"reflection": scan.reflection.float()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +43,10 @@ class StoredCase:
     spacing_mm: Spacing
     maps: Sequence[Row]  # each as its view stored it
     tumour_voxels: np.ndarray  # (N, 3), on the host
-    more: Row  # what only validation and fresh maps need, such as `brain`
+    more: Row  # the `reflection` across the midline, and what only validation and fresh maps need, such as `brain`
     smoothed: Tensor | None = None  # `image` under a box of `widest_mm`, where some map's cells are that much wider
     widest_mm: float = 0.0
+    present: np.ndarray | None = None  # (C,), for a model that takes any subset of its sequences
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "StoredCase":
@@ -57,6 +62,7 @@ class StoredCase:
             spacing_mm=(i, j, k),
             maps=maps,
             tumour_voxels=np.stack(np.unravel_index(some, labels.shape), axis=1),
+            present=scan.pop("present").numpy() if "present" in scan else None,
             more=scan,
             widest_mm=max((float(state["cell_mm"]) for state in maps if "cell_mm" in state), default=0.0),
         )
@@ -90,26 +96,41 @@ class StoredCase:
             more={name: moved(tensor) for name, tensor in self.more.items()},
         )
 
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "StoredCase":
+        """The case with `change` applied to its image (I, J, K, C)."""
+        smoothed = None if self.smoothed is None else change(self.smoothed)
+        return replace(self, image=change(self.image), smoothed=smoothed)
+
+    def shown(self) -> Tensor:
+        """The channels that a view samples, as `Scan.shown`."""
+        return with_mirror(self.intensities(), self.more.get("reflection"))
+
     def intensities(self) -> Tensor:
         """The scaled scan, float32 (C, I, J, K)."""
         return (self.image * self.steps).movedim(-1, 0).contiguous()
 
     def sample(self, lattice: Lattice) -> tuple[Tensor, Tensor]:
-        """The image (*shape, C) in float32, and the labels (*shape).
-
-        As in prediction, each point leans towards the smoothed scan as far as its cell's variance asks.
-        """
+        """The channels of `shown` (*shape, C) in float32, and the labels (*shape)."""
         if self.smoothed is None:
             lattice = replace(lattice, knots=lattice.knots[:3])
         points = lattice.points()
+        image = self._image_at(points)
+        if (reflection := self.more.get("reflection")) is not None:
+            knots = torch.addmm(reflection[:3, 3:], reflection[:3, :3], lattice.knots[:3].flatten(1))
+            opposite = replace(lattice, knots=knots.view(3, *lattice.knots.shape[1:])).points()
+            image = torch.cat([image, self._image_at(opposite + points[3:])], -1)
+        return image, sample_labels(self.labels, points)
+
+    def _image_at(self, points: list[Tensor]) -> Tensor:
+        """As in prediction, each point leans towards the smoothed scan as far as its cell's variance asks."""
         image = sample_image(self.image, points)
         if self.smoothed is not None and len(points) > 3:
             voxel_mm2 = min(self.spacing_mm) ** 2
-            share = points[3].square_().sub_(voxel_mm2).div_(self.widest_mm**2 - voxel_mm2).clamp_(0, 1)
+            share = points[3].square().sub_(voxel_mm2).div_(self.widest_mm**2 - voxel_mm2).clamp_(0, 1)
             image.lerp_(sample_image(self.smoothed, points), share[..., None])
         # Whole rows, because a CPU is slow to broadcast over a few channels.
-        rows = image.flatten(-2).mul_(self.steps.repeat(lattice.shape[-1]))
-        return rows.view(image.shape), sample_labels(self.labels, points)
+        rows = image.flatten(-2).mul_(self.steps.repeat(image.shape[-2]))
+        return rows.view(image.shape)
 
 
 def rows_from_format_1(rows: Sequence[Row]) -> list[Row]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,8 @@ class Trainer:
     def step(self, batch: Batch, rate: float, share_done: float = 0.0) -> None:
         """Augment this worker's share of a batch, and take one step. Nothing here waits for the device."""
         samples = zip(batch.images, batch.seeds, strict=True)
-        images = torch.stack([augment(image, seed, self.phase.augment) for image, seed in samples]).movedim(-1, 1)
+        augmented = partial(augment, settings=self.phase.augment, mirrored=self.phase.network.mirrored)
+        images = torch.stack([augmented(image, seed) for image, seed in samples]).movedim(-1, 1)
         self._seed_dropout()
         self.network.train()
         # A small batch's statistics are not those that prediction uses, so the last steps train with the latter.

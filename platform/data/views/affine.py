@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omtseg.metrics.boxes import bounding_box
 from omtseg.omt.cube_map import SMOOTH_FROM_VOXELS, interpolate
-from omtseg.omt.grids import Spacing, box_filter
+from omtseg.omt.grids import Spacing, affine_points, box_filter
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +70,12 @@ class AffineMap:
         if volume.is_floating_point() and max(cell_voxels) >= SMOOTH_FROM_VOXELS:
             channels = torch.stack([box_filter(channel, cell_voxels) for channel in channels])
         mode = "bilinear" if volume.is_floating_point() else "nearest"
-        cube = interpolate(channels, _grid(self.matrix, self.shape, volume.device), "zeros", mode)
+        cube = interpolate(channels, affine_points(self.matrix, self.shape, volume.device), "zeros", mode)
         return cube.view(*volume.shape[:-3], *self.shape).to(volume.dtype)
 
     def to_brain(self, cube: Tensor) -> Tensor:
         """Interpolate (..., A, B, D) back to the scan's grid. Zero outside the cells of the grid."""
-        points = _grid(torch.linalg.inv(self.matrix), self.brain_shape, cube.device)
+        points = affine_points(torch.linalg.inv(self.matrix), self.brain_shape, cube.device)
         brain = interpolate(cube.reshape(-1, *self.shape).float(), points)
         for coordinate, length in zip(points, self.shape, strict=True):
             brain *= coordinate.sub_((length - 1) / 2).abs_() <= length / 2
@@ -85,13 +85,6 @@ class AffineMap:
         """Carry (3, ...) coordinates in the grid to coordinates in the scan."""
         matrix = self.matrix.to(points)
         return torch.addmm(matrix[:3, 3:], matrix[:3, :3], points.flatten(1)).view_as(points)
-
-
-def _grid(matrix: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
-    """`matrix` applied to every index of `shape`: (3, *shape)."""
-    matrix = matrix.to(device, torch.float32)
-    a, b, c = (matrix[:3, axis, None] * torch.arange(length, device=device) for axis, length in enumerate(shape))
-    return ((a + matrix[:3, 3:])[:, :, None] + b[:, None, :])[..., None] + c[:, None, None, :]
 
 
 def rotation_by(vector_degrees: Sequence[float]) -> Tensor:

@@ -15,6 +15,9 @@ TINY = {
     "train.device": "cpu",
     "predict.orientations": 2,
     "predict.maps": 1,
+    # The tests of these two switch them on. They add 16 predictions of every validation case.
+    "predict.fit": False,
+    "augment.missing": 0,
 }
 
 

@@ -105,5 +105,5 @@ def by_region[Amount: (int, float)](by_class: Sequence[Amount], task: Task) -> d
 def volume_column(region: str) -> str:
     """The column of cases.csv that holds a region's volume."""
     name = region.lower()
-    # et_removed_ml is another column.
-    return f"{name}_region_ml" if re.fullmatch(r"et_removed(_region)*", name) else f"{name}_ml"
+    # removed_ml and et_removed_ml are other columns.
+    return f"{name}_region_ml" if re.fullmatch(r"(et_)?removed(_region)*", name) else f"{name}_ml"

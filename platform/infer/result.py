@@ -4,6 +4,7 @@ import gzip
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, repeat
 from statistics import fmean
 from typing import Any
 
@@ -21,10 +22,11 @@ from omtseg.data.images.frame import Frame, Grid, ResampledFrame
 from omtseg.data.labels import Labels, by_region, in_region, in_task, to_values, volume_column
 from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
-from omtseg.infer.cleanup import clean_up
+from omtseg.infer.cleanup import Removed, clean_up
 from omtseg.infer.inference import Inference
 from omtseg.infer.review import review_map, review_networks, review_volume
-from omtseg.metrics.boxes import Box, bounding_box
+from omtseg.infer.support import unsupported_regions
+from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
 from omtseg.metrics.overlap import Overlap, dice
 from omtseg.models.decoding import THRESHOLD, labels_from_regions
 from omtseg.models.devices import one_thread
@@ -113,7 +115,9 @@ class Findings:
     labels: Labels  # (I, J, K) class indices of the task in which the mask is written
     doubt: float
     agreement: float | None
-    et_removed_voxels: int | None
+    removed: Removed
+    sequences: tuple[str, ...]  # those that the case has
+    unsupported: list[str]  # the regions of the model that they cannot show
     map_quality: dict[str, float | None]  # columns of cases.csv
     review_reasons: list[str]  # those of the map and the networks
     cube: NDArray[np.float16] | None
@@ -134,12 +138,14 @@ def conclude(
     Also returns the probabilities (R, I, J, K), which stay on the device.
     """
     brain, task = inference.brain, model.task
+    sequences = tuple(compress(task.sequences, inference.scan.present or repeat(True)))
+    unsupported = unsupported_regions(model, sequences)
     with one_thread():
         probabilities, agreements = _averaged(inference, len(task.regions))
         labels = labels_from_regions(probabilities, brain, task).cpu().numpy()
         voxel_ml = math.prod(inference.scan.spacing_mm) / math.prod(inference.steps) / 1000
-        et_removed = clean_up(labels, task, 1000 * voxel_ml, model.settings.predict)
-        doubt = _doubt(probabilities, torch.from_numpy(labels).to(brain.device), task)
+        removed = _cleaned_up(labels, probabilities, model, 1000 * voxel_ml)
+        doubts = _doubts(probabilities, torch.from_numpy(labels).to(brain.device), task, unsupported)
         labels = in_task(labels, task, written)
         final = torch.from_numpy(labels).to(brain.device)[*(slice(None, None, step) for step in inference.steps)]
         native = _native(probabilities, frame, model, written) if isinstance(frame, ResampledFrame) else None
@@ -156,12 +162,14 @@ def conclude(
         if inference.shown is not None:
             cube, cube_labels = inference.shown.cpu().numpy(), first.to_cube(final).cpu().numpy()
 
-    reasons += review_networks(net0_found_tumour=all(tumour.any() for tumour in inference.tumours), doubt=doubt)
+    reasons += review_networks(net0_found_tumour=all(tumour.any() for tumour in inference.tumours), doubts=doubts)
     findings = Findings(
         labels=labels,
-        doubt=doubt,
+        doubt=fmean(doubts.values()),
         agreement=fmean(agreements) if agreements else None,
-        et_removed_voxels=et_removed,
+        removed=removed,
+        sequences=sequences,
+        unsupported=unsupported,
         map_quality=quality,
         review_reasons=reasons,
         cube=cube,
@@ -175,7 +183,9 @@ def segmentation_of(
     case: Case, findings: Findings, probabilities: NDArray[np.float32], model: ModelDescription, written: Task
 ) -> Segmentation:
     """Measure and review the mask."""
-    labels, et_removed, voxel_ml = findings.labels, findings.et_removed_voxels, math.prod(case.spacing_mm) / 1000
+    labels, removed, voxel_ml = findings.labels, findings.removed, math.prod(case.spacing_mm) / 1000
+    et_removed = removed.enhancing_voxels
+    not_assessed = [own for own, theirs in written.shared_regions(model.task).items() if theirs in findings.unsupported]
     frame, saved = findings.native or (case.frame, labels)
     class_ml = frame.class_ml(saved, written)
     volume_reasons = review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)
@@ -187,6 +197,11 @@ def segmentation_of(
         "review_reason": "; ".join(reasons),
         "doubt": round(findings.doubt, 4),
         **{volume_column(region): round(ml, 3) for region, ml in by_region(class_ml, written).items()},
+        **dict.fromkeys(map(volume_column, not_assessed)),
+        "sequences": " ".join(findings.sequences),
+        "not_assessed": ", ".join(not_assessed),
+        "removed_pieces": removed.pieces,
+        "removed_ml": round(removed.voxels * voxel_ml, 3),
         "agreement": None if findings.agreement is None else round(findings.agreement, 4),
         **({} if et_removed is None else {"et_removed_ml": round(et_removed * voxel_ml, 3)}),
         **findings.map_quality,
@@ -208,8 +223,14 @@ def _native(
     part = Frame(frame.grid, frame.grid_box_around(likely))
     carried = torch.from_numpy(frame.carried(probabilities.cpu().numpy(), part.box))
     labels = labels_from_regions(carried, torch.ones(part.shape, dtype=torch.bool), model.task).numpy()
-    clean_up(labels, model.task, math.prod(part.spacing_mm), model.settings.predict)
+    _cleaned_up(labels, carried, model, math.prod(part.spacing_mm))
     return part, in_task(labels, model.task, written)
+
+
+def _cleaned_up(labels: Labels, probabilities: Tensor, model: ModelDescription, voxel_mm3: float) -> Removed:
+    """Change `labels` in place. Only the probabilities around the mask leave the device."""
+    box = bounding_box(labels) or EMPTY_BOX
+    return clean_up(labels[box], probabilities[:, *box].cpu().numpy(), model.task, voxel_mm3, model.settings.predict)
 
 
 def _averaged(inference: Inference, regions: int) -> tuple[Tensor, list[float]]:
@@ -226,15 +247,15 @@ def _averaged(inference: Inference, regions: int) -> tuple[Tensor, list[float]]:
     return inference.on_case_grid(total.div_(len(cubes))), inference.agreements + agreements
 
 
-def _doubt(probabilities: Tensor, labels: Tensor, task: Task) -> float:
-    """One minus the mean Dice that the mask would score if the probabilities were the truth."""
-    if not labels.any():
-        return 1.0
-    expected = []
+def _doubts(probabilities: Tensor, labels: Tensor, task: Task, unsupported: list[str]) -> dict[str, float]:
+    """For each supported region, one minus the Dice that the mask would score if the probabilities were the truth."""
+    if not labels.any() or len(unsupported) == len(task.regions):
+        return dict.fromkeys(task.region_names, 1.0)
+    doubts = {}
     for region, probability in zip(task.region_names, probabilities, strict=True):
         # A haze of tiny probabilities over the whole brain says nothing about the tumour.
         likely = torch.nn.functional.threshold(probability, 0.05, 0.0)
         inside = in_region(labels, task.indices(region))
         predicted, true = int(inside.count_nonzero()), float(likely.sum())
-        expected.append(Overlap(predicted, true, shared=float(likely.mul_(inside).sum())).dice)
-    return 1 - fmean(expected)
+        doubts[region] = 1 - Overlap(predicted, true, shared=float(likely.mul_(inside).sum())).dice
+    return {region: doubt for region, doubt in doubts.items() if region not in unsupported}

@@ -1,5 +1,8 @@
 """Checks of a finished mask. docs/checks.md explains each reason. No option silences them."""
 
+from collections.abc import Mapping
+from statistics import fmean
+
 from omtseg.omt import CubeMap
 
 REVIEW_DOUBT = 0.15  # chosen out of fold: docs/benchmarks.md
@@ -21,10 +24,11 @@ def review_map(cube_map: CubeMap, folds: int) -> list[str]:
     return ["the map is poor"] if coarse or folds > REVIEW_FOLDED_SHARE * cube_map.size**3 else []
 
 
-def review_networks(*, net0_found_tumour: bool, doubt: float) -> list[str]:
+def review_networks(*, net0_found_tumour: bool, doubts: Mapping[str, float]) -> list[str]:
     reasons = []
     if not net0_found_tumour:
         reasons.append("Net0 found nothing")
-    if doubt > REVIEW_DOUBT:
-        reasons.append("the networks are unsure")
+    if fmean(doubts.values()) > REVIEW_DOUBT:
+        regions = [region for region, doubt in doubts.items() if doubt > REVIEW_DOUBT]
+        reasons.append(f"the networks are unsure of {' and '.join(regions)}")
     return reasons

@@ -107,16 +107,18 @@ class Segmenter:
             inference.forward(networks)
 
     def _read(self, case: CaseInput, reading: ReadOptions) -> Case:
-        sequences = self.task.sequences
+        sequences, partial = self.task.sequences, self.description.takes_subsets
         if isinstance(case, Case):
-            if case.modalities != sequences:
+            if case.modalities != sequences and not (partial and set(case.modalities) <= set(sequences)):
                 raise InputError(f"{case.name} was read as {case.modalities}, and the model needs {sequences}.")
             return case
         if isinstance(case, Mapping):
-            files = named_case(case, sequences, trust=reading.trust)
+            files = named_case(case, sequences, trust=reading.trust, partial=partial)
         else:
-            files = find_one_case(os.fspath(case), sequences, reading)
-        return read_case(files, sequences, working_mm=self.phases[-1].view.working_mm)
+            files = find_one_case(os.fspath(case), sequences, reading, partial=partial)
+        return read_case(
+            files, files.among(sequences) if partial else sequences, working_mm=self.phases[-1].view.working_mm
+        )
 
 
 def describe(folder: str, overrides: Mapping[str, Any], *, trust_code: bool) -> ModelDescription:

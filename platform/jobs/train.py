@@ -17,6 +17,7 @@ from omtseg.models import included
 from omtseg.models.assembly import check_settings
 from omtseg.models.saved import Scores
 from omtseg.report import Status, recording
+from omtseg.runs.calibrating import fitted_settings, subset_scores
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.fine_tuning import fine_tuning_sequences, fine_tuning_settings, starting_model
 from omtseg.runs.folder import Run
@@ -182,12 +183,14 @@ def _accept_changes(
 def _conclude(study: Study, settings: Settings, folds: list[Fold], expected: int, status: Status) -> Trained:
     """Score the finished folds and, if that is all of them, the test split; then save the model."""
     status.notes += dict.fromkeys(text for fold in folds for stage in fold.stages for text in stage.notes)
+    settings = fitted_settings(study, settings, folds)
     scores, unscored = score_held_out(study, settings, folds, with_test=len(folds) == expected)
     status.failures += unscored
     if len(folds) < expected:
         note(status, f"{len(folds)} of {expected} folds are finished. The model is saved with the last.")
         return Trained(None, scores, unscored)
     description, data = assemble(study, settings, folds)
-    publish(study.run, description.model_copy(update={"scores": scores, "versions": status.versions}), data)
+    measured = {"scores": scores, "subsets": subset_scores(study, settings, folds), "versions": status.versions}
+    publish(study.run, description.model_copy(update=measured), data)
     study.run.remember(unfinished=False)
     return Trained(study.run.path("model"), scores, unscored)

@@ -104,7 +104,7 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
         with one_thread():
             case = read_case(
                 files,
-                [name for name in phase.task.sequences if name in files.scans],
+                files.among(phase.task.sequences),
                 with_labels=True,
                 working_mm=phase.view.working_mm,
                 surveyed=True,

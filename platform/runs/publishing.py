@@ -61,7 +61,7 @@ def publish(run: Run, description: ModelDescription, data: bytes) -> None:
 
 
 def _same(one: ModelDescription, other: ModelDescription) -> bool:
-    return (one.id, one.scores, one.task) == (other.id, other.scores, other.task)
+    return (one.id, one.scores, one.subsets, one.task) == (other.id, other.scores, other.subsets, other.task)
 
 
 def _description_in(run: Run, name: str) -> ModelDescription | None:

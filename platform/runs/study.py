@@ -93,7 +93,7 @@ def usable_cases(
     data: str, run: Run, settings: Settings, reading: ReadOptions, status: Status
 ) -> tuple[dict[str, CheckedCase], tuple[str, ...]]:
     """The cases that can be trained on, and their sequences. Every other case is added to `status.failures`."""
-    found = reading.find(data, settings.data.modalities)
+    found = reading.find(data, settings.data.modalities, partial=settings.augment.missing > 0)
     cache = SurveyCache(run, found.sequences, reading.trust)
     try:
         checked = check_cases(found, cache)

@@ -12,7 +12,7 @@ from scipy import interpolate, ndimage
 
 from omtseg.config.task import LabelClass, Task
 from omtseg.report.colours import Legend, class_colours
-from omtseg.report.figures import font, grey_window, overlay, to_grey
+from omtseg.report.drawing import font, grey_window, tint, tinted, to_grey
 
 _PANEL_PX = 560
 _MARGIN_PX = 44
@@ -118,7 +118,7 @@ def _sampled(
         shares = np.stack([sample((labels == index).view(np.uint8)) for index in range(1, len(colours) + 1)])
         codes[...] = np.where(shares.sum(axis=0) > 0.5, shares.argmax(axis=0) + 1, 0)
     grey = to_grey(sample(np.asarray(volume, np.float32)), grey_window(volume))
-    return overlay(grey, codes, colours, 0.42)
+    return tinted(Image.fromarray(grey), tint(codes, colours, 0.42))
 
 
 def _with_grid(panel: Image.Image, points_px: NDArray[Any]) -> Image.Image:
@@ -132,9 +132,9 @@ def _with_grid(panel: Image.Image, points_px: NDArray[Any]) -> Image.Image:
         for line in ((fixed, along), (along, fixed)):
             path = np.stack([ndimage.map_coordinates(axis, line, order=1, mode="nearest") for axis in points_px], 1)
             draw.line(((path + 0.5) * _OVERSAMPLING).ravel().tolist(), 170, _OVERSAMPLING + 1, "curve")
-    tinted = panel.convert("HSV").getchannel("S").point(lambda saturation: 255 * (saturation > 0))
+    coloured = panel.convert("HSV").getchannel("S").point(lambda saturation: 255 * (saturation > 0))
     ink = Image.new("RGB", panel.size, _GRID_ON_SCAN)
-    ink.paste(_GRID_ON_TUMOUR, mask=tinted)
+    ink.paste(_GRID_ON_TUMOUR, mask=coloured)
     panel.paste(ink, mask=stencil.reduce(_OVERSAMPLING))
     return panel
 

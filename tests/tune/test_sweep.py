@@ -15,7 +15,7 @@ from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.splits import Splits
 from omtseg.errors import InputError
 from omtseg.jobs.train import Folds, train
-from omtseg.runs import held_out, preparing, stages
+from omtseg.runs import preparing, stages
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import Run
 from omtseg.runs.network_job import NetworkJob

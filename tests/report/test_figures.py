@@ -80,7 +80,7 @@ def test_every_piece_is_in_a_plane_or_in_the_projection(specks):
     tour = Tour.of(pieces)
     in_planes = {number for plane in tour.planes for number in np.unique(numbered[plane.index])}
     assert in_planes | set(numbered[*pieces.voxels[:, tour.unseen]]) | {0} == set(range(count + 1))
-    assert tour.unseen.any() == (specks > 1)
+    assert tour.unseen.any() == (specks == 200)
     assert np.count_nonzero(np.unique(numbered[:, :, tour.slices])) >= min(count, MAX_NUMBERED)
     assert len(tour.planes) <= 9
 

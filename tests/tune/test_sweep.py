@@ -15,7 +15,7 @@ from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.data.splits import Splits
 from omtseg.errors import InputError
 from omtseg.jobs.train import Folds, train
-from omtseg.runs import preparing, stages
+from omtseg.runs import preparing, segmenting, stages
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import Run
 from omtseg.runs.network_job import NetworkJob
@@ -52,7 +52,7 @@ def work(monkeypatch):
 
     spy(NetworkJob, "launch", "fitted", lambda job, *_: job.feed.phase.name)
     spy(preparing.shards, "write_shard", "shards", lambda path, _: path)
-    spy(held_out, "read_case", "scored", lambda files, _: files.name)
+    spy(segmenting, "read_case", "scored", lambda files, _: files.name)
     return done
 
 

@@ -5,8 +5,6 @@ random, which does not change their speed, and each tool runs at its default pre
 """
 
 import argparse
-import json
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +13,7 @@ import nibabel
 import numpy as np
 import torch
 
+from benchmarks import nnunet_data
 from benchmarks.measuring import NO_VOTING, best_seconds, show
 from benchmarks.pipeline import phase_two_map
 from omtseg.data.case import read_case
@@ -30,36 +29,19 @@ def wall_seconds(work, repeats=1):
 
 def planned_nnunet(cases, folder):
     """A predictor for the network that nnU-Net plans for these cases."""
-    os.environ.update({f"nnUNet_{name}": str(folder / name) for name in ("raw", "preprocessed", "results")})
-    from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
-    from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
     from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    root = folder / "raw/Dataset001_Glioma"
-    for name in ("imagesTr", "labelsTr"):
-        (root / name).mkdir(parents=True)
-    for number, files in enumerate(cases):
-        for channel, path in enumerate(files.scan_paths):
-            (root / f"imagesTr/c{number}_{channel:04d}.nii.gz").symlink_to(path)
-        label = nibabel.load(files.label)
-        nibabel.save(
-            nibabel.Nifti1Image(np.minimum(label.dataobj, 3).astype(np.uint8), label.affine),
-            root / f"labelsTr/c{number}.nii.gz",
-        )
-    dataset = {"channel_names": dict(enumerate(cases[0].scans)), "numTraining": len(cases), "file_ending": ".nii.gz"}
-    dataset["labels"] = {"background": 0, "necrosis": 1, "oedema": 2, "enhancing": 3}
-    (root / "dataset.json").write_text(json.dumps(dataset))
-    DatasetFingerprintExtractor(1, num_processes=1).run()
-    plans = PlansManager(ExperimentPlanner(1).plan_experiment())
-    plan = plans.get_configuration("3d_fullres")
+    planned, dataset = nnunet_data.plan(cases, folder)
+    plans = PlansManager(planned)
+    plan = plans.get_configuration(nnunet_data.CONFIGURATION)
     network = get_network_from_plans(
         plan.network_arch_class_name,
         plan.network_arch_init_kwargs,
         plan.network_arch_init_kwargs_req_import,
-        4,
-        4,
+        len(dataset["channel_names"]),
+        plans.get_label_manager(dataset).num_segmentation_heads,
         deep_supervision=False,
     )
     predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
@@ -95,7 +77,7 @@ def segmentation(cases, models, folder, mirroring):
     def nnunet(use_mirroring):
         predictor.use_mirroring = use_mirroring
         return wall_seconds(
-            lambda: predictor.predict_from_files_sequential([list(files.scan_paths)], [str(folder / "nnunet")])
+            lambda: predictor.predict_from_files_sequential([nnunet_data.scan_paths(files)], [str(folder / "nnunet")])
         )
 
     seconds = {

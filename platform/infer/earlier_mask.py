@@ -1,7 +1,6 @@
 """What `predict` does about a file that already has the name of a case's mask."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,10 +10,11 @@ from omtseg.data import images
 from omtseg.data.content import content_key, etag_key
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.images import nifti
-from omtseg.data.labels import by_region, count_classes, volume_column
 from omtseg.data.mask_notes import MaskNote, MaskRecord, find_note, has_copied_text, keep_record, read_record
 from omtseg.data.masks import mask_of
 from omtseg.errors import InputError
+from omtseg.infer.lesion_table import LESION_ROWS
+from omtseg.infer.mask_row import corrected_cells, mask_row, noted_row
 from omtseg.storage.keys import key_of
 from omtseg.storage.outputs import OutputFolder, locked
 
@@ -128,23 +128,26 @@ class EarlierMask:
             storage.write_bytes(self.path, content)
         return hashlib.sha256(content).hexdigest()
 
+    def intact_row(self) -> Row:
+        """The row that the mask was written with. One from before masks noted their lesions is measured for them."""
+        assert self.file is not None and self.noted is not None
+        if (row := noted_row(self.noted)) is not None:
+            return row
+        measured = mask_row(mask_of(self.file, self.noted))
+        return self.noted.row | {key: measured[key] for key in ("lesions", LESION_ROWS)}
+
     def corrected_row(self) -> Row:
         """The row of a mask that a user has edited: its own volumes, and none of the model's figures."""
         assert self.file is not None and self.noted is not None
-        row: Row = {"case": self.case, "status": "corrected", "review": False, "review_reason": ""}
-        row |= {"trained_on": self.noted.row.get("trained_on"), "model": self.noted.note.get("model")}
+        row = {"case": self.case, **corrected_cells(self.noted)}
         try:
             mask = mask_of(self.file, self.noted)
         except InputError as error:
-            reason = str(error).replace("--labels", "--prediction-labels in `omtseg evaluate`")
+            reason = str(error).replace("--labels", "--labels in `omtseg measure`")
             message = f"The mask has been edited, so it was left alone. It has no volumes: {reason}"
             return row | {"message": message, "review": True, "review_reason": "the edited labels cannot be read"}
-        voxel_ml = math.prod(mask.spacing_mm) / 1000
-        if task := mask.task:
-            for region, voxels in by_region(count_classes(mask.labels, task), task).items():
-                row[volume_column(region)] = round(voxels * voxel_ml, 3)
         message = "The mask has been edited, so it was left alone. The volumes are those of the edited mask."
-        return row | {"labels": task.name if task else None, "message": message}
+        return row | mask_row(mask) | {"message": message}
 
 
 def is_made_from(path: str, files: CaseFiles) -> bool:

@@ -29,6 +29,7 @@ _MOST_NAMED = 3
 class Lesions:
     count: int
     rows: list[Row]  # of lesions.csv, without the case, largest first
+    brain_centre_mm: Sequence[float] | None = None  # from which their sides were judged
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +38,10 @@ class Probability:
 
     values: NDArray[Any]  # (I, J, K)
     affine: NDArray[np.float64]
+    corner: Sequence[int] = (0, 0, 0)  # the voxel of that grid at which `values` begin
 
     def mean_at(self, points_mm: NDArray[np.float64]) -> float:
-        voxels = np.rint(apply_affine(np.linalg.inv(self.affine), points_mm)).astype(np.intp)
+        voxels = np.rint(apply_affine(np.linalg.inv(self.affine), points_mm)).astype(np.intp) - self.corner
         return float(self.values[*np.clip(voxels, 0, np.array(self.values.shape) - 1).T].mean(dtype=np.float64))
 
 
@@ -75,7 +77,7 @@ def measure_lesions(
     A piece has a side only if the brain's centre is known. The regions `not_assessed` get no volume.
     """
     if (box := bounding_box(labels)) is None:
-        return Lesions(0, [])
+        return Lesions(0, [], brain_centre_mm)
     tumour, axes_mm = np.ascontiguousarray(labels[box]), affine[:3, :3]
     pieces, count = numbered_pieces(tumour)
     voxel_ml = voxel_volume_ml(affine)
@@ -100,7 +102,7 @@ def measure_lesions(
                 **({"confidence": round(probability.mean_at(points_mm), 3)} if probability else {}),
             }
         )
-    return Lesions(count, rows)
+    return Lesions(count, rows, brain_centre_mm)
 
 
 def voxel_volume_ml(affine: NDArray[np.float64]) -> float:

@@ -24,6 +24,7 @@ from omtseg.data.survey import fingerprint
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import Removed, clean_up
 from omtseg.infer.inference import Inference
+from omtseg.infer.lesions import Lesions, Probability, centre_of_brain_mm, measure_lesions, review_lesions
 from omtseg.infer.review import review_map, review_networks, review_volume
 from omtseg.infer.support import unsupported_regions
 from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
@@ -46,6 +47,7 @@ class Segmentation:
     labels: Labels  # (I, J, K) class indices of `task`
     probabilities: NDArray[np.float32]  # (R, I, J, K), for each region of the model's own task
     row: dict[str, Any]  # this case's line of cases.csv
+    lesions: Lesions
     cube: NDArray[np.float32] | None = None  # the first sequence as the main network saw it
     cube_labels: Labels | None = None
     native: tuple[Frame, Labels] | None = None  # where the scans were resampled: the labels in a box of `grid`
@@ -85,6 +87,7 @@ class Segmentation:
         """The .nii.gz that `save` writes."""
         row = {key: value for key, value in self.row.items() if key != "case"}  # a renamed mask must not name a patient
         note = note | {"labels": row["labels"], "model": row["model"], "row": row}
+        note |= {"brain_centre_mm": self.lesions.brain_centre_mm, "lesions": self.lesions.rows}
         if (scheme := self.task.with_sequences(())) != SCHEMES.get(scheme.name):
             note["task"] = scheme.model_dump(mode="json", exclude={"sequences"})
         frame, labels = self.native or (self.case.frame, self.labels)
@@ -122,6 +125,8 @@ class Findings:
     review_reasons: list[str]  # those of the map and the networks
     cube: NDArray[np.float16] | None
     cube_labels: Labels | None
+    tumour_box: Box
+    tumour_probability: NDArray[np.float16]  # the highest of the regions', in that box
     native: tuple[Frame, Labels] | None = None
 
 
@@ -150,6 +155,10 @@ def conclude(
         final = torch.from_numpy(labels).to(brain.device)[*(slice(None, None, step) for step in inference.steps)]
         native = _native(probabilities, frame, model, written) if isinstance(frame, ResampledFrame) else None
 
+        highest = probabilities.amax(0)
+        tumour_box = bounding_box((highest >= THRESHOLD).cpu().numpy(), margin=1) or (slice(0, 1),) * 3
+        tumour_probability = highest[tumour_box].half().cpu().numpy()
+
         first = inference.cubes[0].placement
         quality: dict[str, float | None] = {}
         reasons = []
@@ -174,6 +183,8 @@ def conclude(
         review_reasons=reasons,
         cube=cube,
         cube_labels=cube_labels,
+        tumour_box=tumour_box,
+        tumour_probability=tumour_probability,
         native=native,
     )
     return findings, probabilities
@@ -189,7 +200,16 @@ def segmentation_of(
     frame, saved = findings.native or (case.frame, labels)
     class_ml = frame.class_ml(saved, written)
     volume_reasons = review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)
-    reasons = [*case.review_reasons, *volume_reasons, *findings.review_reasons]
+    corner = [span.start for span in findings.tumour_box]
+    lesions = measure_lesions(
+        frame.whole_mask(saved),
+        frame.grid.affine,
+        written,
+        brain_centre_mm=centre_of_brain_mm(case.brain, case.frame.affine),
+        probability=Probability(findings.tumour_probability, case.frame.affine, corner),
+        not_assessed=not_assessed,
+    )
+    reasons = [*case.review_reasons, *volume_reasons, *review_lesions(lesions), *findings.review_reasons]
     row = {
         "case": case.name,
         "status": "ok" if any(class_ml) else "nothing detected",
@@ -202,6 +222,7 @@ def segmentation_of(
         "not_assessed": ", ".join(not_assessed),
         "removed_pieces": removed.pieces,
         "removed_ml": round(removed.voxels * voxel_ml, 3),
+        "lesions": lesions.count,
         "agreement": None if findings.agreement is None else round(findings.agreement, 4),
         **({} if et_removed is None else {"et_removed_ml": round(et_removed * voxel_ml, 3)}),
         **findings.map_quality,
@@ -211,7 +232,15 @@ def segmentation_of(
     }
     cube = None if findings.cube is None else findings.cube.astype(np.float32)
     return Segmentation(
-        case, written, labels, probabilities, row, cube=cube, cube_labels=findings.cube_labels, native=findings.native
+        case,
+        written,
+        labels,
+        probabilities,
+        row,
+        lesions,
+        cube=cube,
+        cube_labels=findings.cube_labels,
+        native=findings.native,
     )
 
 

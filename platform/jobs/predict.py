@@ -15,8 +15,9 @@ from omtseg.data.find.options import ReadOptions
 from omtseg.data.mask_notes import keep_corrected_record
 from omtseg.data.masks import read_note
 from omtseg.errors import InputError
-from omtseg.infer.case_table import COLUMNS, REMOVED_TABLE, CaseTable, Source
+from omtseg.infer.case_table import COLUMNS, NOT_REGIONS, REMOVED_TABLE, CaseTable, Source
 from omtseg.infer.earlier_mask import EarlierMask, Origin
+from omtseg.infer.follow_up import visit_cells
 from omtseg.infer.inputs import named_case
 from omtseg.infer.result import Segmentation, written_task
 from omtseg.infer.segmenter import describe
@@ -116,13 +117,22 @@ def _predict_file(job: Predicting, found: Found, data: str) -> list[Row]:
 
 def _predict_folder(job: Predicting, found: Found, data: str, table: CaseTable, status: Status) -> list[Row]:
     _protect_inputs(job, found.cases)
-    first_scans = {files.name: files.scan_paths[0] for files in found.cases}
+    by_name = {files.name: files for files in found.cases}
+    has_dicom = any(files.series for files in found.cases)
     rows: dict[str, Row] = {}
     sources: dict[str, Source] = {}
 
     def add(row: Row) -> None:
         name = row["case"]
-        sources[name] = Source(data, first_scans.get(name), row.pop("input", None), row.pop("mask_digest", None))
+        files = by_name.get(name)
+        source = Source(
+            data,
+            scan=files.scan_paths[0] if files else None,
+            input=row.pop("input", None),
+            mask_digest=row.pop("mask_digest", None),
+            visit=visit_cells(files) if files else {},
+        )
+        sources[name] = source.without_paths() if has_dicom else source
         rows[name] = row
         table.add(row, sources[name], replaced_another_case=row.pop("replaced_another_case", False))
 
@@ -188,7 +198,8 @@ def _corrected_before_records(job: Predicting, refused: Sequence[CaseFiles], tab
 
 def _has_volumes_of(saved: Row, row: Row) -> bool:
     """Within what another device may change."""
-    volumes_ml = {column: ml for column, ml in row.items() if column.endswith("_ml") and column in saved}
+    volumes_ml = {column: ml for column, ml in row.items() if column.endswith("_ml") and column not in NOT_REGIONS}
+    volumes_ml = {column: ml for column, ml in volumes_ml.items() if column in saved and ml is not None}
     try:
         return bool(volumes_ml) and all(
             math.isclose(float(saved[column]), ml, rel_tol=0.005, abs_tol=0.01) for column, ml in volumes_ml.items()

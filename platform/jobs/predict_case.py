@@ -16,6 +16,8 @@ from omtseg.data.mask_notes import MaskNote, keep_record, read_record
 from omtseg.errors import InputError
 from omtseg.infer.case_table import mask_path
 from omtseg.infer.earlier_mask import OF_ANOTHER_CASE, EarlierMask, Origin
+from omtseg.infer.lesion_table import LESION_ROWS
+from omtseg.infer.mask_row import noted_row
 from omtseg.infer.result import Segmentation
 from omtseg.report import figure_name
 from omtseg.runs.segmenting import Row, Segmenting, picture_of
@@ -106,11 +108,13 @@ class Predicting(Segmenting):
                 return None
         if record.note.get("model") != self.description.id or not self._is_in_scheme(record.note):
             return None
+        if (row := noted_row(MaskNote(record.note, intact=True))) is None:
+            return None
         listed = {path: storage.Held(etag=etags.get(path)) for path in files.scan_paths}
         with storage.holding(known=listed), suppress(InputError):  # `begin` meets it again, and explains it
             if Origin.is_unchanged(files, record.origin):
                 about = {"case": name, "input": record.origin["input"], "mask_digest": record.digest, "reused": True}
-                return MaskNote(record.note, intact=True).row | about
+                return row | about
         return None
 
     def _whole_etags(self, files: CaseFiles, earlier: EarlierMask) -> dict[str, str]:
@@ -139,7 +143,7 @@ class Predicting(Segmenting):
             if not self.only_mask:
                 is_as_read = about["mask_digest"] == earlier.digest
                 earlier.keep_record(origin, self._whole_etags(files, earlier) if is_as_read else {})
-            return noted.row | about | {"reused": True}
+            return earlier.intact_row() | about | {"reused": True}
         if overwrite:
             return None
         if noted and same_scans and not noted.intact:
@@ -178,6 +182,7 @@ class Predicting(Segmenting):
                     f"{path} was written by something else meanwhile, so it was left alone. Predict again."
                 )
         row = result.row | {"input": origin.input, "mask_digest": hashlib.sha256(content).hexdigest()}
+        row[LESION_ROWS] = result.lesions.rows
         companions = {}
         if self.probabilities:
             companions[self._probabilities_name(name)] = result.case.frame.encode(result.probabilities)

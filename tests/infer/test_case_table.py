@@ -17,7 +17,7 @@ def add(folder, case, status="ok", **cells):
 
 
 def volumes(rows):
-    return [column for column in rows[0] if column.endswith("_ml")]
+    return [column for column in rows[0] if column.endswith("_ml") and column != "removed_ml"]
 
 
 def test_the_columns_of_brats_are_as_documented(tmp_path):

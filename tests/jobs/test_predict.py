@@ -249,12 +249,12 @@ def test_a_mask_that_another_predict_wrote_meanwhile_stays(
     model, quick = str(trained_run / "model"), {}
 
     def read_while_the_other_runs(*arguments, **options):
-        monkeypatch.setattr("omtseg.jobs.predict_case.read_case", read_case)
+        monkeypatch.setattr("omtseg.runs.segmenting.read_case", read_case)
         predict(model, str(tmp_path / "quick"), out)
         quick.update({name: storage.read_bytes(f"{out}/{name}") for name in ("a.nii.gz", "figures/a.jpg")})
         return read_case(*arguments, **options)
 
-    monkeypatch.setattr("omtseg.jobs.predict_case.read_case", read_while_the_other_runs)
+    monkeypatch.setattr("omtseg.runs.segmenting.read_case", read_while_the_other_runs)
     (row,) = predict(model, str(tmp_path / "slow"), out, overwrite=overwrite)
     assert "another case of the same name" in row["message"]
     assert all(storage.read_bytes(f"{out}/{name}") == content for name, content in quick.items())
@@ -282,7 +282,7 @@ def test_scans_that_move_or_are_uploaded_again_keep_their_masks(trained_run, tmp
 
 
 def test_a_failed_picture_does_not_cost_the_mask(run_predict, tmp_path, monkeypatch):
-    monkeypatch.setattr("omtseg.jobs.predict_case.case_figure", lambda *_: 1 / 0)
+    monkeypatch.setattr("omtseg.jobs.predict_case.picture_of", lambda *_: 1 / 0)
     row = run_predict("data/a")["a"]
     assert (row["status"], row["message"][:10]) == ("ok", "No picture")
     assert 0.027 * np.count_nonzero(voxels_of(tmp_path / "out/a.nii.gz")) == pytest.approx(row["wt_ml"])

@@ -2,6 +2,7 @@
 
 preset       train the `cpu` preset, score it on `test`, and see how well the review flag finds the worst cases
 views        cross-validate four views with one network and one training budget; never reads `test`
+batches      cross-validate a batch of 8 at three learning rates, beside one of 2; never reads `test`
 fine-tuning  train without the BraTS-Africa cases, fine-tune on them, and score both models on those of `test`
 papers       train each paper's preset, shortened, and score it on `test`
 
@@ -9,20 +10,27 @@ Every part resumes, so times are right only in a new OUT.
 """
 
 import argparse
+import itertools
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from scipy import stats
 
 from benchmarks.measuring import omtseg, show
+from omtseg.config import layers
 from omtseg.config.schemes import GLIOMA
+from omtseg.infer.clean_up_rules import USUAL_RULE
 from omtseg.metrics.statistics import paired_difference
 from omtseg.storage.tables import read_csv
 
 AFRICA = "BraTS-SSA-"
 # The cpu preset, made cheaper for the parts that train it many times.
-SMALLER = ("network.widths=8,16,32,64,96", "view.copies=2")
+SMALLER = ("network.widths=8,16,32,64", "view.copies=2", "augment.missing=0")
+ONE_PHASE = ("view.phases=1", "omt.gammas=1,0.5", "omt.predict_gamma=1")
+REGIONS = GLIOMA.region_names
 PAPERS = {
     "resunet-omt": (
         "omt.size=48 omt.mesh_mm=9 network.widths=8,16,32,64 net0.epochs=30 "
@@ -89,36 +97,75 @@ def preset(data, out, arguments):
     )
 
 
+def compare(data, out, arguments, rivals):
+    """Cross-validate each rival's settings on the CPU, and compare the first with the others, patient by patient."""
+    os.environ.update(OMTSEG_NO_RAY="1", OMP_NUM_THREADS="1")
+    rivals = {name: settings for name, settings in rivals.items() if not arguments.only or name in arguments.only}
+    # With one validation, no label chooses a checkpoint. Every rival has the same clean-up.
+    shared = (*SMALLER, f"omt.size={arguments.size}", "train.validations=1", "train.keep_best=1", "train.device=cpu")
+    shared += ("predict.fit=false", *(f"predict.clean_up.{region}={USUAL_RULE.model_dump()}" for region in REGIONS))
+    runs = {name: out / re.sub(r"\W+", "-", name) for name in rivals}
+
+    def train(name, *more):
+        omtseg(
+            "train", data / "train", runs[name], "--preset", "cpu", "--folds", 3, *sets(*shared, *rivals[name]), *more
+        )
+
+    with ThreadPoolExecutor(arguments.jobs) as threads:
+        list(threads.map(lambda job: train(job[1], "--fold", job[0]), itertools.product(range(3), rivals)))
+        list(threads.map(train, rivals))
+    tables = {name: read_csv(str(run / "validation.csv")) for name, run in runs.items()}
+    first, *others = tables
+    several = {row["case"] for row in tables[first] if int(row["lesions_found_WT"]) + int(row["lesions_missed_WT"]) > 1}
+    for title, measure, cases in (
+        ("Dice", "dice", None),
+        ("Lesion-wise Dice", "lesion_dice", None),
+        ("Dice, several lesions", "dice", several),
+        ("Lesion-wise Dice, several lesions", "lesion_dice", several),
+    ):
+        print(title)
+        results = {
+            name: {row["case"]: by_region(row, measure) for row in rows if cases is None or row["case"] in cases}
+            for name, rows in tables.items()
+        }
+        for name, scores in results.items():
+            show_dice(f"  {name}", scores)
+        for name in others:
+            show_difference(f"  {first} minus {name}", results[first], results[name])
+    for name, rows in tables.items():
+        missed, false = (sum(int(row[f"lesions_{kind}_WT"]) for row in rows) for kind in ("missed", "false"))
+        print(f"{name}: {missed} lesions missed, and {false} false")
+
+
+def by_region(row, measure):
+    return [float(row[f"{measure}_{region}"]) for region in REGIONS]
+
+
 def views(data, out, arguments):
     """The cost of a step is the same in every view, so equal steps are equal time. Each fold has its own Net0."""
-    os.environ.update(OMTSEG_NO_RAY="1", OMP_NUM_THREADS="1")  # one process, whose CPU time can be counted
-    both, single = (
-        (f"net0.epochs={arguments.epochs * 2 // 5}", f"train.epochs={arguments.epochs * 3 // 5}"),
-        f"train.epochs={arguments.epochs}",
-    )
+    both = (f"net0.epochs={arguments.epochs * 2 // 5}", f"train.epochs={arguments.epochs * 3 // 5}")
+    single = f"train.epochs={arguments.epochs}"
     rivals = {
         "omt, two phases": both,
         "resize, two phases": (*both, "view.name=resize"),
-        "omt, one phase": (single, "view.phases=1", "omt.gammas=1,0.5,1,1.5", "omt.predict_gamma=1"),
-        "patches": (single, "view.name=patches", "view.window=64", "view.foreground=0.33"),
+        "omt, one phase": (single, *ONE_PHASE),
+        "patches": (single, "view.name=patches", f"view.window={arguments.size}", "view.foreground=0.33"),
     }
-    results = {}
-    for name, settings in rivals.items():
-        if arguments.only and name not in arguments.only:
-            continue
-        run = out / name.replace(", ", "-").replace(" ", "-")
-        shared = ("train.validations=1", "train.keep_best=1")  # so that no validation label chooses a checkpoint
-        spent = os.times().children_user
-        omtseg("train", data / "train", run, "--preset", "cpu", "--folds", 3, *sets(*SMALLER, *shared, *settings))
-        results[name] = {
-            row["case"]: [float(row[f"dice_{r}"]) for r in GLIOMA.region_names]
-            for row in read_csv(str(run / "validation.csv"))
-        }
-        show_dice(name, results[name])
-        show("  CPU minutes a fold, with its shards and scoring", (os.times().children_user - spent) / 180)
-    first, *others = results
-    for name in others:
-        show_difference(f"{first} minus {name}", results[first], results[name])
+    compare(data, out, arguments, rivals)
+
+
+def batches(data, out, arguments):
+    """Every rival sees as many samples."""
+    rivals = {
+        f"batch {batch}, rate times {factor}": (
+            *ONE_PHASE,
+            f"train.epochs={arguments.epochs}",
+            f"train.batch={batch}",
+            f"train.learning_rate={factor * layers.preset('cpu').train.learning_rate}",
+        )
+        for batch, factor in ((8, 2), (8, 1), (8, 4), (2, 1))
+    }
+    compare(data, out, arguments, rivals)
 
 
 def fine_tuning(data, out, arguments):
@@ -166,12 +213,14 @@ def papers(data, out, arguments):
 
 
 def main():
-    parts = {"preset": preset, "views": views, "fine-tuning": fine_tuning, "papers": papers}
+    parts = {"preset": preset, "views": views, "batches": batches, "fine-tuning": fine_tuning, "papers": papers}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--epochs", type=int, default=200, help="of each run of `views`, over both phases")
+    parser.add_argument("--epochs", type=int, default=200, help="of `views` and `batches`, over both phases")
+    parser.add_argument("--size", type=int, default=64, help="the side of their cubes and patches")
+    parser.add_argument("--jobs", type=int, default=2, help="how many of their folds train at once")
     parser.add_argument("--only", nargs="+", help="some of the views or papers, by name")
     arguments = parser.parse_args()
     parts[arguments.part](arguments.data.resolve(), arguments.out.resolve(), arguments)

@@ -206,6 +206,9 @@ class PredictSettings(Section):
         {}, "By region, the `min_mm3` and `min_confidence` of a piece that stays, and the `largest_confidence`"
     )
     spacing_mm: Positive | None = setting(None, "Finer scans are averaged to about this for the networks")
+    subset_cases: Annotated[int, Field(ge=0)] = setting(
+        12, "On how many validation cases training scores each subset of the sequences, for the model card"
+    )
     fit: bool = setting(False, "Training fits `clean_up` on the validation cases, and sets `spacing_mm` to the cases'")
 
 

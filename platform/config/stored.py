@@ -85,6 +85,7 @@ ADDED: dict[str, Any] = {
     "augment.missing": 0.0,
     "predict.clean_up": {},
     "predict.spacing_mm": None,
+    "predict.subset_cases": 12,
     "predict.fit": False,
 }
 

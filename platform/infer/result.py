@@ -227,7 +227,8 @@ def segmentation_of(
         **({} if et_removed is None else {"et_removed_ml": round(et_removed * voxel_ml, 3)}),
         **findings.map_quality,
         "labels": written.name,
-        "trained_on": fingerprint(case) in model.training.fingerprints,
+        "trained_on": (seen := fingerprint(case)) in model.training.fingerprints,
+        "validated_on": seen in model.training.validation_fingerprints,
         "model": model.id,
     }
     cube = None if findings.cube is None else findings.cube.astype(np.float32)

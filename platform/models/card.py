@@ -1,6 +1,7 @@
 """The model card that travels with every model."""
 
 import re
+from statistics import fmean
 
 from omtseg.config.layers import to_yaml
 from omtseg.config.task import Task
@@ -16,7 +17,8 @@ PAPERS = {
 }
 
 
-def model_card(model: ModelDescription) -> str:
+def model_card(model: ModelDescription, about: str = "") -> str:
+    """`about` is Markdown on what the description cannot know, such as where the data came from."""
     settings, training, task = model.settings, model.training, model.task
     rows = [
         [
@@ -27,23 +29,23 @@ def model_card(model: ModelDescription) -> str:
         for split, found in model.scores.items()
     ]
     table = _table(["Split", "Cases", *task.region_names], rows)
-    caveat = "Mean Dice on the scans' own grids. Validation cases also chose the checkpoints, so they flatter a little."
+    caveat = "Mean Dice on the scans' own grids. Validation cases also chose the checkpoints or the clean-up, so they flatter a little."
     scores = f"{table}\n\n{caveat}" if rows else "None: no case was held out."
     used = [PAPERS[name] for name in (settings.view.name, settings.network.name) if name in PAPERS]
     citations = "\n".join(f"- {source}" for source in ["omtseg, in the version above.", *used])
     origin = f" It was fine-tuned from the model `{training.started_from}`." if training.started_from else ""
     return f"""# omtseg model `{model.id}`
 
-Segments brain MRI ({", ".join(map(_text, task.sequences))}), and writes {_text(task.name)} labels.
+Segments brain MRI ({"any of " * model.takes_subsets}{", ".join(map(_text, task.sequences))}), and writes {_text(task.name)} labels.
 
     omtseg predict THIS_FOLDER SCANS OUT
 
 {_classes(task)}
 
-## Intended use
+{about and about + chr(10)}## Intended use
 
-Research only, never diagnosis or treatment. Scans must be co-registered and skull-stripped. Expect lower scores on
-other scanners, populations, tumour types and stages of treatment than it was trained on.
+Research only, never diagnosis or treatment. Expect lower scores on other scanners, populations,
+tumour types and stages of treatment than it was trained on.
 
 ## Training
 
@@ -54,7 +56,7 @@ It stores one-way fingerprints of those scans, so that they are never scored as 
 ## Scores
 
 {scores}
-
+{_subsets(model)}
 ## Settings
 
 ```yaml
@@ -67,6 +69,27 @@ Made with {", ".join(f"{name} {version}" for name, version in model.versions.ite
 Cite the data that it was trained on, under that data's own terms, and the method:
 
 {citations}
+"""
+
+
+def _subsets(model: ModelDescription) -> str:
+    if not model.subsets:
+        return ""
+    regions = model.task.region_names
+    rows = [
+        [
+            ", ".join(scores.sequences),
+            *(f"{dice:.3f}" for dice in (*map(scores.dice.__getitem__, regions), fmean(scores.dice.values()))),
+        ]
+        for scores in model.subsets
+    ]
+    return f"""
+This is the mean Dice of {model.subsets[0].cases} validation cases from each subset of the sequences, without voting.
+
+{_table(["Sequences", *regions, "Mean"], rows)}
+
+A region gets no volume in `cases.csv` from a subset that cannot show it: enhancing tumour without T1CE, or one that
+scores under two thirds of its Dice with all the sequences, on ten cases or more.
 """
 
 

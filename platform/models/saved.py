@@ -32,6 +32,7 @@ class Training(BaseModel):
     cases: int
     patients: int
     fingerprints: list[str]  # one-way digests of the scans trained on, through every fine-tuning
+    validation_fingerprints: list[str] = []  # of the other scans, that chose its checkpoints and clean-up
     started_from: str | None = None  # the id of the model that was fine-tuned
 
 

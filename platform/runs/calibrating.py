@@ -27,7 +27,6 @@ from omtseg.runs.stages import Fold
 from omtseg.runs.study import Study
 from omtseg.storage.keys import key_of
 
-MOST_SUBSET_CASES = 12  # over all folds. Each is segmented once for every subset
 _EVERY_SUBSET_UP_TO = 4  # sequences. Of more, each is scored alone and left out
 _NO_CLEAN_UP = {"predict.clean_up": {}, "predict.min_et_mm3": 0, "predict.min_component_mm3": 0}
 _NO_VOTING = {"predict.checkpoints": 1, "predict.orientations": 1, "predict.maps": 1}
@@ -88,9 +87,7 @@ def fitted_settings(study: Study, settings: Settings, folds: Sequence[Fold]) -> 
     return layers.apply(settings, {"predict.clean_up": {region: rule.model_dump() for region, rule in rules.items()}})
 
 
-def subset_scores(
-    study: Study, settings: Settings, folds: Sequence[Fold], most_cases: int = MOST_SUBSET_CASES
-) -> list[SubsetScores]:
+def subset_scores(study: Study, settings: Settings, folds: Sequence[Fold]) -> list[SubsetScores]:
     """The mean Dice with all the sequences and then with each subset, on validation cases that have them all."""
     sequences = study.task_for(settings).sequences
     if not settings.augment.missing or len(sequences) < 2:
@@ -98,7 +95,7 @@ def subset_scores(
     count = len(sequences)
     sizes = range(count, 0, -1) if count <= _EVERY_SUBSET_UP_TO else (count, count - 1, 1)
     subsets = [subset for size in sizes for subset in itertools.combinations(sequences, size)]
-    quick, cases = layers.apply(settings, _NO_VOTING), math.ceil(most_cases / len(folds))
+    quick, cases = layers.apply(settings, _NO_VOTING), math.ceil(settings.predict.subset_cases / len(folds))
     rows = [row for fold in folds for row in _tried(study, quick, fold, subsets, cases)]
     found = {subset: [row["scores"] for row in rows if tuple(row["sequences"]) == subset] for subset in subsets}
     if not all(found.values()):

@@ -26,6 +26,10 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[M
     # Net0 may have seen a case that the main network left out.
     fingerprints = {case.summary.fingerprint or "" for fold in folds for case in study.training(fold.number)}
     earlier = study.init.description if study.init else None
+    validated = {case.summary.fingerprint or "" for fold in folds for case in study.validation(fold.number)}
+    if earlier:
+        fingerprints.update(earlier.training.fingerprints)
+        validated.update(earlier.training.validation_fingerprints)
     description = ModelDescription(
         weights=weights.file_name(data),
         task=task,
@@ -35,7 +39,8 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[M
         training=Training(
             cases=len(trained),
             patients=len({case.files.patient for case in trained.values()}),
-            fingerprints=sorted(fingerprints.union(earlier.training.fingerprints if earlier else ())),
+            fingerprints=sorted(fingerprints),
+            validation_fingerprints=sorted(validated - fingerprints),
             started_from=earlier.id if earlier else None,
         ),
     )

@@ -37,18 +37,12 @@ class ResUNet(nn.Module):
     Args:
         widths: channels at full resolution, then at each halving.
         blocks: residual blocks at each level of the encoder.
-        detail: end with a residual block at full resolution.
     """
 
     spatial_dims = 3
 
     def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        widths: Sequence[int] = (16, 32, 64, 128, 256),
-        blocks: int = 1,
-        detail: bool = False,
+        self, in_channels: int, out_channels: int, widths: Sequence[int] = (16, 32, 64, 128, 256), blocks: int = 1
     ) -> None:
         super().__init__()
         self.stride = 2 ** (len(widths) - 1)
@@ -61,8 +55,7 @@ class ResUNet(nn.Module):
             for level, (fine, coarse) in enumerate(pairwise([in_channels, *widths[1:]]))
         )
         self.up = nn.ModuleList(nn.ConvTranspose3d(coarse, fine, 2, 2, bias=False) for fine, coarse in pairwise(widths))
-        last = nn.Sequential(nn.ReLU(inplace=True), *([Residual(widths[0], units=1)] if detail else []))
-        self.merge = nn.ModuleList([last, *(Residual(width, units=1) for width in widths[1:-1])])
+        self.merge = nn.ModuleList([nn.ReLU(inplace=True), *(Residual(width, units=1) for width in widths[1:-1])])
         self.head = logit_head(widths[0], out_channels, self.spatial_dims)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -18,7 +18,13 @@ TEMPLATES = Path(__file__).with_name("templates")
 _NAMES = ("case", "trial", "model", "region", "labels", "patient", "time_point", "group")
 # These say why a row needs attention, so they follow its name.
 _REASONS = ("review_reason", "message")
-_UNITS = {"_ml": ".2f", "_mm": ".1f", "_mm2": ".0f", "_percent": ".1f", "seconds": ".1f", "minutes": ".1f"}
+_STYLES = {
+    ("_ml",): ".2f",
+    ("_ml_change",): "+.2f",
+    ("_percent_change",): "+.1f",
+    ("_mm", "seconds", "minutes"): ".1f",
+    ("_mm2",): ".0f",
+}
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,7 @@ def _style(name: str, largest: float) -> str:
     if "hd95" in name:
         return ".1f"
     by_size = ".2g" if 0 < largest < 0.01 else ".3f"
-    return next((style for ending, style in _UNITS.items() if name.endswith(ending)), by_size)
+    return next((style for endings, style in _STYLES.items() if name.endswith(endings)), by_size)
 
 
 def _rounded(value: float, style: str) -> tuple[str, str]:

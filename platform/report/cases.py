@@ -61,7 +61,8 @@ def ranked_cases(saved: Saved) -> dict[str, Headline]:
             volumes = [f"{region} {ml:.1f} mL" for region, column in columns.items() for ml in numbers([row], column)]
             review = row.get("review") == "True"
             order = (-(row.get("status") == "failed"), -review, -(number(row.get("doubt")) or 0))
-            ranked[row.get("case", "")] = order, Headline(" · ".join(volumes), row.get("review_reason", "") * review)
+            headline = Headline(" · ".join([*volumes, *_remarks(row)]), row.get("review_reason", "") * review)
+            ranked[row.get("case", "")] = order, headline
     return {case: line for case, (_, line) in sorted(ranked.items(), key=lambda item: (item[1][0], item[0]))}
 
 
@@ -85,15 +86,38 @@ def sections(saved: Saved, ranked: Mapping[str, Headline], anchors: Mapping[str,
             rest = f" This page holds the first {MAX_ROWS:,} of {len(saved.rows(f'{key}.csv')):,} rows."
         else:
             rest = f" This page holds the first {len(shown):,} of {len(by_case):,} cases." * (len(shown) < len(by_case))
-        if key == "validation":
-            rows = [{name: cell for name, cell in row.items() if not name.startswith(_MINOR_SCORES)} for row in rows]
         if rows:
+            rows = _worth_showing(key, rows)
             whole = caption + (rest and f"{rest} All are in {key}.csv.")
             yield table(key, title, whole, rows, meanings=_volume_meanings(saved.task), anchors=anchors)
 
 
 def _volume_meanings(task: Task) -> dict[str, str]:
-    return {volume_column(region): f"The volume of {region_in_words(region)}, in mL" for region in task.region_names}
+    meanings = {}
+    for region in task.region_names:
+        column, since = volume_column(region), "since the patient's previous time point"
+        meanings[column] = f"The volume of {region_in_words(region)}, in mL"
+        meanings[f"{column}_change"] = f"The change in {column} {since}, in mL"
+        meanings[f"{column.removesuffix('_ml')}_percent_change"] = f"The change in {column} {since}, in percent"
+    return meanings
+
+
+def _remarks(row: Row) -> Iterator[str]:
+    if (count := number(row.get("lesions"))) and count > 1:
+        yield f"{count:,.0f} lesions"
+    if row.get("not_assessed"):
+        yield f"not assessed: {row['not_assessed']}"
+    if row.get("preparation"):
+        yield row["preparation"]
+
+
+def _worth_showing(key: str, rows: list[Row]) -> list[Row]:
+    columns = list(rows[0])
+    if key == "validation":
+        columns = [name for name in columns if not name.startswith(_MINOR_SCORES)]
+    if all(row.get("patient") == row.get("case") for row in rows):
+        columns = [name for name in columns if name != "patient"]
+    return [{name: row[name] for name in columns} for row in rows]
 
 
 def _by_dice(dices: dict[str, float], remark: str) -> tuple[tuple[float, ...], Headline]:

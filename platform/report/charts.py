@@ -24,6 +24,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     omitted: int
+    remark: str = ""
 
 
 def line_chart(

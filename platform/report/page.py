@@ -8,7 +8,7 @@ from typing import Any
 
 from omtseg import storage
 from omtseg.errors import InputError
-from omtseg.report import cases, evaluation, sweep, training
+from omtseg.report import cases, change, evaluation, sweep, training
 from omtseg.report.blocks import TEMPLATES, render
 from omtseg.report.gallery import Gallery
 from omtseg.report.saved import Row, Saved, number
@@ -28,6 +28,7 @@ def write_report(folder: str) -> str:
         *sweep.sections(trials, saved.text("best.yaml")),
         *training.sections(saved, sweep.trial_values(trials)),
         *cases.sections(saved, ranked, gallery.anchors),
+        *change.sections(saved),
         *gallery.sections(),
     ]
     if not saved.has_results:

@@ -9,12 +9,15 @@ from omtseg import storage
 from omtseg.config.schemes import GLIOMA
 from omtseg.config.task import Task
 from omtseg.errors import InputError
+from omtseg.infer.lesion_table import LESION_TABLE, is_lesion_table
 from omtseg.storage.outputs import OutputFolder
 from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table
 
 Row = dict[str, str]
 
 STATUS_FORMAT = 1
+# Users may add columns to these tables, so each is known by its header.
+_OPEN_TO_USERS = {CASE_TABLE: is_case_table, LESION_TABLE: is_lesion_table}
 
 
 class Saved:
@@ -58,8 +61,8 @@ class Saved:
         path = storage.join(self.folder, name)
         if not storage.exists(path):
             return None
-        if name == CASE_TABLE:  # users may add to it
-            content = table if is_case_table(table := storage.read_bytes(path)) else None
+        if is_ours := _OPEN_TO_USERS.get(name):
+            content = table if is_ours(table := storage.read_bytes(path)) else None
         else:
             content = OutputFolder(self.folder).read(name)
         if content is None:

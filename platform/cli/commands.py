@@ -1,6 +1,7 @@
 """The commands."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -9,16 +10,21 @@ from omtseg.cli import options as o
 from omtseg.cli import printing
 from omtseg.cli.named_files import split_predict_arguments
 from omtseg.cli.repeats import CommandWithoutRepeats
-from omtseg.errors import Failure
 
 app = typer.Typer(
     help="Brain-tumour segmentation for MRI, by optimal mass transport. For research, not diagnosis.",
+    epilog="To begin: omtseg predict SCANS masks. For a command's options and examples: omtseg COMMAND --help.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-command = app.command(cls=CommandWithoutRepeats)
+
+
+def command[Function: Callable[..., None]](*examples: str, **settings: Any) -> Callable[[Function], Function]:
+    """Register a command. Its help ends with the `examples`, which \\b keeps from being wrapped."""
+    epilog = "\n".join(["\b", "Examples:", *(f"  omtseg {example}" for example in examples)])
+    return app.command(cls=CommandWithoutRepeats, epilog=epilog, context_settings=settings)
 
 
 def _print_version(asked: bool) -> None:
@@ -38,7 +44,7 @@ def omtseg(
     pass
 
 
-@command
+@command("demo my-demo")
 def demo(out: o.Out = "demo") -> None:
     """Train, predict and evaluate on generated phantoms."""
     from omtseg import storage
@@ -53,7 +59,7 @@ def demo(out: o.Out = "demo") -> None:
     printing.exit_on(result.failures)
 
 
-@command
+@command("check scans", "check dataset --labels brats2021 --modalities flair,t1ce")
 def check(
     data: o.Data,
     labels: o.Labels = None,
@@ -63,44 +69,25 @@ def check(
         str | None, Option(help="The sequences that every case must have. By default, the data's.")
     ] = None,
 ) -> None:
-    """List the cases and every problem. Exits with 1 if there is one."""
+    """List the cases and every problem.
+
+    Exits with 1 if there is a problem.
+    """
+    from omtseg.cli.checked import print_checked
     from omtseg.data.find.names import parse_channels
     from omtseg.jobs.check import check
 
-    checked = check(data, o.reading(labels, channels, trust_names), parse_channels(modalities) if modalities else None)
-    regions = (region for entry in checked.entries for region in entry.summary.region_ml or ())
-    columns = {region: "brain_region_ml" if region == "brain" else f"{region}_ml" for region in regions}
-    rows = [
-        {
-            **dict(entry.summary),
-            "case": entry.files.name,
-            "patient": entry.files.patient,
-            "labels": (entry.summary.scheme or "?") if entry.summary.labelled else "none",
-            **{columns[region]: ml for region, ml in (entry.summary.region_ml or {}).items()},
-            "status": printing.case_status(entry.summary),
-        }
-        for entry in checked.entries
-    ]
-    printing.table(rows, ("case", "patient", "shape", "spacing_mm", "labels", "brain_ml", *columns.values(), "status"))
-    print(f"Sequences: {', '.join(checked.sequences)}.")
-    for note in checked.notes:
-        print(note)
-    flagged = [entry for entry in checked.entries if entry.summary.review_reasons]
-    for entry in flagged:
-        print(f"Review {entry.files.name}: {'; '.join(entry.summary.review_reasons)}.")
-    print(f"{sum(row['status'] != 'problem' for row in rows)} usable case(s).")
-    twice = [
-        Failure(case=names[0], message=f"{' and '.join(names)} are the same scan. Keep one.")
-        for names in checked.duplicates
-    ]
-    printing.exit_on(checked.problems + twice)
+    sequences = parse_channels(modalities) if modalities else None
+    print_checked(check(data, o.reading(labels, channels, trust_names), sequences))
 
 
-@command
+@command("cube scans/patient-7 cube", "cube scans/patient-7 cube --model included")
 def cube(
     case: Annotated[str, Argument(metavar="CASE", help="One case's folder.")],
     out: o.Out,
-    model: Annotated[str | None, Option(help="Show the phase II cube, with this model's Net0.")] = None,
+    model: Annotated[
+        str | None, Option(help="Magnify the tumour that this model finds: its folder, or `included`.")
+    ] = None,
     preset: o.Preset = None,
     config: o.Config = None,
     overrides: o.Overrides = None,
@@ -109,7 +96,10 @@ def cube(
     trust_names: o.TrustNames = False,
     trust_code: o.TrustCode = False,
 ) -> None:
-    """Write one brain's cube as NIfTI, with a picture and the map's quality."""
+    """Show how one brain is mapped onto a cube.
+
+    Writes the cube as NIfTI, a picture, and figures of the map's quality.
+    """
     from omtseg.jobs.cube import cube
 
     configuration, reading = o.configuration(preset, config, overrides), o.reading(labels, channels, trust_names)
@@ -118,7 +108,7 @@ def cube(
     print(f"cube.nii.gz, cube.png and quality.json are in {out}.")
 
 
-@command
+@command("prepare dataset runs/first --preset cpu")
 def prepare(
     data: o.Data,
     run: o.RunFolder,
@@ -129,16 +119,23 @@ def prepare(
     channels: o.Channels = None,
     trust_names: o.TrustNames = False,
 ) -> None:
-    """Write the phase I shards only. `train` does this too."""
+    """Read and map the training cases ahead of `train`.
+
+    `train` does this itself if need be. The results are a Parquet file for each case, in RUN/cache.
+    """
     from omtseg.jobs.prepare import prepare
 
     printing.exit_on(
         prepare(data, run, o.configuration(preset, config, overrides), o.reading(labels, channels, trust_names))
     )
-    print(f"The shards are in {run}.")
+    print(f"The prepared cases are in {run}.")
 
 
-@command
+@command(
+    "train dataset runs/first --preset cpu",
+    "train dataset runs/five --folds 5 --set split.test=0.2",
+    "train corrected runs/tuned --init included",
+)
 def train(
     data: o.Data,
     run: o.RunFolder,
@@ -148,7 +145,9 @@ def train(
     folds: Annotated[int | None, Option(metavar="K", help="Cross-validate, and save a model of all K folds.")] = None,
     fold: Annotated[int | None, Option(help="Train only this fold, counted from 0.")] = None,
     splits: Annotated[str | None, Option(metavar="FILE", help="Import nnU-Net's splits_final.json.")] = None,
-    init: Annotated[str | None, Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    init: Annotated[
+        str | None, Option(metavar="MODEL", help="Fine-tune this model: its folder, or `included`.")
+    ] = None,
     skip_bad: o.SkipBad = False,
     allow_failures: o.AllowFailures = False,
     labels: o.Labels = None,
@@ -156,7 +155,10 @@ def train(
     trust_names: o.TrustNames = False,
     trust_code: o.TrustCode = False,
 ) -> None:
-    """Run every unfinished stage, up to RUN/model. Run it again to resume."""
+    """Train a model on labelled scans.
+
+    Writes RUN/model and RUN/report.html. Run it again to resume, or after adding cases.
+    """
     from omtseg.jobs.train import Folds, train
 
     result = train(
@@ -174,14 +176,19 @@ def train(
     printing.exit_on(result.unscored, allowed=allow_failures)
 
 
-@app.command(cls=CommandWithoutRepeats, context_settings={"ignore_unknown_options": True})
+@command(
+    "predict scans masks",
+    "predict --flair a.nii.gz --t1ce b.nii.gz mask.nii.gz",
+    "predict runs/first/model scans masks",
+    ignore_unknown_options=True,
+)
 def predict(
     arguments: Annotated[
         list[str],
         Argument(
-            metavar="MODEL [DATA] OUT",
-            help="A model's folder, such as RUN/model; a data set, one case's folder or a manifest, unless files are "
-            "named; and the folder for the masks, or one case's mask, NAME.nii.gz.",
+            metavar="[MODEL] DATA OUT",
+            help="MODEL is a model's folder, such as RUN/model; without it, the included model is used. DATA is one "
+            "case's folder, a data set, DICOM or a manifest. OUT is a folder, or one case's mask, NAME.nii.gz.",
         ),
     ],
     flair: o.Scan = None,
@@ -198,16 +205,18 @@ def predict(
     trust_names: o.TrustNames = False,
     trust_code: o.TrustCode = False,
 ) -> None:
-    """Write OUT/<case>.nii.gz and OUT/cases.csv. A rerun does only new or changed cases.
+    """Segment scans, and measure what is found.
 
-    For one case, name its files in place of DATA, with an option for each of the model's sequences, whatever they are
-    called: omtseg predict MODEL --flair a.nii.gz --t1ce b.nii.gz --adc c.nii.gz mask.nii.gz
+    Writes OUT/<case>.nii.gz, cases.csv, lesions.csv and report.html. A rerun does only new or changed cases.
+
+    For one case, you may name its files in place of DATA. A model's other sequences have options too, such as --adc.
     """
+    model, data, out = split_predict_arguments(arguments, {"flair": flair, "t1": t1, "t1ce": t1ce, "t2": t2})
+
     from omtseg import storage
     from omtseg.config.layers import parse_overrides
     from omtseg.jobs.predict import names_a_mask, predict
 
-    model, data, out = split_predict_arguments(arguments, {"flair": flair, "t1": t1, "t1ce": t1ce, "t2": t2})
     rows = predict(
         model,
         data,
@@ -223,11 +232,35 @@ def predict(
         printing.one_mask(rows[0], out)
     else:
         printing.masks(rows, out)
-    failures = [row for row in rows if row["status"] == "failed"]
-    printing.exit_on(failures, allowed=allow_failures and len(failures) < len(rows))
+    printing.exit_on_failed(rows, allowed=allow_failures)
 
 
-@command
+@command("measure masks volumes", "measure corrected volumes --scans scans --labels brats2021")
+def measure(
+    masks: Annotated[
+        str, Argument(metavar="MASKS", help="A folder of masks from any tool, one mask, or a labelled data set.")
+    ],
+    out: o.Out,
+    scans: Annotated[
+        str | None, Option(metavar="DATA", help="The masks' scans, for the pictures and each lesion's side.")
+    ] = None,
+    allow_failures: o.AllowFailures = False,
+    labels: o.Labels = None,
+    channels: o.Channels = None,
+    trust_names: o.TrustNames = False,
+) -> None:
+    """Measure any masks: volumes, lesions and change over time.
+
+    Writes OUT/cases.csv, lesions.csv and report.html. The masks are only read.
+    """
+    from omtseg.jobs.measure import measure
+
+    rows = measure(masks, out, scans=scans, reading=o.reading(labels, channels, trust_names))
+    printing.measured(rows, out)
+    printing.exit_on_failed(rows, allowed=allow_failures)
+
+
+@command("evaluate masks dataset scores", "evaluate masks dataset scores --against other-masks")
 def evaluate(
     predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="A folder of masks.")],
     truth: Annotated[str, Argument(metavar="TRUTH", help="A labelled data set, or a folder of masks.")],
@@ -238,7 +271,10 @@ def evaluate(
     prediction_labels: o.Labels = None,
     trust_names: o.TrustNames = False,
 ) -> None:
-    """Score masks against references, into OUT/scores.csv."""
+    """Score masks against references.
+
+    Writes OUT/scores.csv, summary.csv and report.html.
+    """
     from omtseg.jobs.evaluate import evaluate
 
     result = evaluate(
@@ -256,7 +292,7 @@ def evaluate(
     printing.exit_on(result.failures)
 
 
-@command
+@command("tune dataset runs/sweep --space dilation --preset cpu")
 def tune(
     data: o.Data,
     run: o.RunFolder,
@@ -276,7 +312,10 @@ def tune(
     trust_names: o.TrustNames = False,
     trust_code: o.TrustCode = False,
 ) -> None:
-    """Sweep settings, into RUN/trials.csv and RUN/best.yaml. Run it again to resume."""
+    """Try many settings, and find the best.
+
+    Writes RUN/trials.csv, best.yaml and report.html. Run it again to resume.
+    """
     from omtseg.tune.sweep import SearchOptions, tune
 
     result = tune(
@@ -294,7 +333,7 @@ def tune(
     printing.exit_on(result.failures, allowed=allow_failures and result.best is not None)
 
 
-@command
+@command("report runs/first")
 def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of another command.")]) -> None:
     """Rebuild FOLDER/report.html from the saved results."""
     from omtseg.jobs.report import report
@@ -302,9 +341,9 @@ def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of
     print(report(folder))
 
 
-@command
+@command("clean runs/first")
 def clean(run: o.RunFolder) -> None:
-    """Remove a run's shards and other rebuildable files, and nothing else."""
+    """Remove the files that omtseg can make again."""
     from omtseg.jobs.clean import clean
 
     print(f"Freed {clean(run) / 1e9:.2f} GB.")

@@ -8,6 +8,10 @@ from omtseg.errors import InputError
 
 
 class CommandWithoutRepeats(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Arguments as the manual writes them, without the parser's braces."""
+        return [piece.removesuffix("...").strip("{}") for piece in super().collect_usage_pieces(ctx)]
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options: dict[str, Any] = {
             name: option for option in self.params for name in (*option.opts, *option.secondary_opts)

@@ -45,6 +45,7 @@ _AFTER_VOLUMES = (
     "enlarged_ratio",
     "labels",
     "trained_on",
+    "validated_on",
     "model",
     "seconds",
 )
@@ -93,11 +94,21 @@ def read_rows(out: str) -> list[Row]:
     if not content and storage.exists(storage.join(out, RECORDS, _SOURCES)):
         return []  # ours, emptied: the rows come back from their masks
     if not is_case_table(content):
-        raise InputError(f"{path} does not have the columns that `omtseg predict` writes, each once. {remedy}")
+        raise InputError(f"{path} does not have the columns that omtseg writes, each once. {remedy}")
     try:
         return decode_csv(content, path)
     except InputError as error:
         raise InputError(f"{error} {remedy}") from None
+
+
+def rows_by_case(folder: str) -> dict[str, Row]:
+    """What the cases.csv of `predict` says of each mask in its folder. Any other folder or file says nothing."""
+    try:
+        return {row["case"]: row for row in read_rows(folder)}
+    except storage.OutageError:
+        raise
+    except InputError:
+        return {}
 
 
 class CaseTable:

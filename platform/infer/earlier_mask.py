@@ -31,13 +31,25 @@ class Origin:
     input: str  # their content key
     source: str  # the key of their paths
     etag: str | None  # on S3, a key that shows them unchanged without a download
+    files: str  # the key of each path, with spaces between. A case that gains or loses a sequence keeps some
 
     @classmethod
     def of(cls, files: CaseFiles, earlier: "EarlierMask | None") -> "Origin":
         etag = etag_key(files, with_label=False)
         last_seen = earlier.last_seen if earlier else {}
         unchanged = last_seen.get("input") if etag and etag == last_seen.get("etag") else None
-        return cls(unchanged or content_key(files, with_label=False), key_of(files.scan_paths), etag)
+        content = unchanged or content_key(files, with_label=False)
+        return cls(content, key_of(files.scan_paths), etag, " ".join(map(key_of, files.scan_paths)))
+
+    @property
+    def noted(self) -> dict[str, str]:
+        """What a mask's note keeps."""
+        return {"input": self.input, "source": self.source, "files": self.files}
+
+    def lies_where(self, earlier: Mapping[str, Any]) -> bool:
+        """Whether these scans are at the paths in a note or a record, but for those that were added or removed."""
+        own, theirs = set(self.files.split()), set(str(earlier.get("files")).split())
+        return self.source == earlier.get("source") or own <= theirs or own >= theirs
 
     @staticmethod
     def is_unchanged(files: CaseFiles, last_seen: Mapping[str, str | None]) -> bool:
@@ -97,7 +109,7 @@ class EarlierMask:
         if self.noted is None or "input" not in self.noted.note:
             return f"{NOT_OURS}, or has been edited"
         note = self.noted.note
-        if not self.is_of(origin) and origin.source not in (note.get("source"), self.last_seen.get("source")):
+        if not self.is_of(origin) and not any(map(origin.lies_where, (note, self.last_seen))):
             return OF_ANOTHER_CASE
         if not self.noted.intact:
             return "has been edited" if self.is_of(origin) else "has been edited, and its scans have changed since"

@@ -19,7 +19,7 @@ def noted_row(noted: MaskNote) -> Row | None:
 
 def corrected_cells(noted: MaskNote) -> Row:
     """What still holds of a prediction's row once a user has edited the mask."""
-    kept = {column: noted.row.get(column) for column in ("trained_on", "sequences")}
+    kept = {column: noted.row.get(column) for column in ("trained_on", "validated_on", "sequences")}
     return {"status": "corrected", "review": False, "review_reason": "", "model": noted.note.get("model"), **kept}
 
 

@@ -23,6 +23,7 @@ from omtseg.data.scan import Scan
 from omtseg.data.views import build_view
 from omtseg.data.views.omt import OmtView
 from omtseg.errors import InputError
+from omtseg.infer.inference import Inference
 from omtseg.infer.inputs import find_one_case
 from omtseg.infer.segmenter import Segmenter
 from omtseg.report.cube import cube_picture
@@ -45,7 +46,8 @@ def cube(
 ) -> Mapping[str, Any]:
     """Write cube.nii.gz, cube.png and quality.json to `out`, and return the quality figures.
 
-    Without a model this is the phase I cube. With one, its Net0 finds the tumour for the phase II cube.
+    Without a model this is the phase I cube. With one (a folder, or "included"), its Net0 finds the tumour for the
+    phase II cube.
     A label, if there is one, is only carried along, to cube_labels.nii.gz and the round-trip figures.
 
     Example:
@@ -62,8 +64,9 @@ def cube(
     if segmenter:
         settings = layers.apply(settings, {"data": base.data.model_dump()})
     modalities = segmenter.task.sequences if segmenter else settings.data.modalities
-    files = find_one_case(case_folder, modalities, reading)
-    sequences = modalities or sorted(files.scans, key=sequence_order)
+    partial = segmenter.description.takes_subsets if segmenter else modalities is None
+    files = find_one_case(case_folder, modalities, reading, partial=partial)
+    sequences = files.among(modalities) if modalities else sorted(files.scans, key=sequence_order)
     case = read_case(files, sequences, working_mm=build_view(settings).working_mm)
     if files.label is not None:
         outputs.require([_CUBE_LABELS])
@@ -73,7 +76,11 @@ def cube(
             case = add_labels(case, files)
         except InputError as error:
             say(f"The cube is shown without labels. {error}")
-    scan = Scan.of(case, settings.data.scaling)
+    scan = (
+        Inference.start(case, segmenter.phases, 1, fine=True).scan
+        if segmenter
+        else Scan.of(case, settings.data.scaling)
+    )
     tumour = segmenter.locate(case).cpu() >= settings.net0.threshold if segmenter else None
     started = time.perf_counter()
     cube_map = OmtView(settings).place(scan, tumour, settings.omt.predict_gamma if model else settings.net0.gammas[0])

@@ -5,11 +5,13 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from omtseg import storage
 from omtseg.data.case import Case
+from omtseg.data.colour_tables import colour_tables
 from omtseg.data.find.files import CaseFiles, Found
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.mask_notes import keep_corrected_record
@@ -23,12 +25,16 @@ from omtseg.infer.result import Segmentation, written_task
 from omtseg.infer.segmenter import describe
 from omtseg.jobs.predict_case import Predicting
 from omtseg.models.assembly import check_settings
+from omtseg.models.included import model_folder
 from omtseg.report import Status, recording
 from omtseg.runs.segmenting import Row, Segmenting
-from omtseg.storage.outputs import require_folder_name
+from omtseg.storage.outputs import OutputFolder, require_folder_name
 from omtseg.storage.tables import CASE_TABLE
 
 __all__ = ["COLUMNS", "names_a_mask", "predict"]
+
+Place = str | os.PathLike[str]
+Scans = Place | Mapping[str, Place]
 
 
 @dataclass(frozen=True)
@@ -43,10 +49,10 @@ class _Measuring(Segmenting):
 
 
 def predict(
-    model: str,
-    data: str | Mapping[str, str],
-    out: str,
-    *,
+    *paths: Scans | None,
+    model: Place | None = None,
+    data: Scans | None = None,
+    out: Place | None = None,
     reading: ReadOptions = ReadOptions(),
     overrides: Mapping[str, Any] | None = None,
     device: str = "auto",
@@ -54,25 +60,27 @@ def predict(
     overwrite: bool = False,
     trust_code: bool = False,
 ) -> list[Row]:
-    """Write OUT/<case>.nii.gz, cases.csv and report.html, and return the rows of the cases in `data`.
+    """Write OUT/<case>.nii.gz, cases.csv, lesions.csv and report.html, and return the rows of the cases in `data`.
 
+    The `paths` are `data, out` for the included model, or `model, data, out`. Any of them may be given by name.
     `data` is a data set, a manifest, one case's folder, or one case as a mapping from each sequence to its file.
     If `out` ends in .nii.gz, it is the mask of the one case in `data`, and no table or report is written.
-    `reading.labels` is the scheme in which masks are written. A failed case has the status "failed".
+    `reading.labels` is the scheme in which masks are written. A failed case has the status "failed". A row's
+    `lesion_rows` are its rows of lesions.csv.
 
     Example:
-        rows = predict("runs/first/model", "data/test", "masks")
+        rows = predict("data/test", "masks")
         predict("runs/first/model", {"flair": "a.nii.gz", "t1ce": "b.nii.gz"}, "mask.nii.gz")
     """
-    model, out = storage.absolute(model), storage.absolute(out)
+    model, data, out = _arguments(paths, {"model": model, "data": data, "out": out})
     description = describe(model, overrides or {}, trust_code=trust_code)
-    settings, sequences = description.settings, description.task.sequences
+    settings, sequences, partial = description.settings, description.task.sequences, description.takes_subsets
     check_settings(settings, description.task)
-    named = named_case(data, sequences, trust=reading.trust) if isinstance(data, Mapping) else None
+    named = named_case(data, sequences, trust=reading.trust, partial=partial) if isinstance(data, Mapping) else None
     source = named.scan_paths[0] if named else storage.absolute(str(data))
 
     def find() -> Found:
-        return Found([named], []) if named else reading.find(source, sequences)
+        return Found([named], []) if named else reading.find(source, sequences, partial=partial)
 
     only_mask = storage.name(out) if names_a_mask(out) else None
     job = Predicting(
@@ -92,6 +100,17 @@ def predict(
     with recording(out, "predict", {"model": description.id, **settings.model_dump(mode="json")}) as status:
         status.task = job.written
         return _predict_folder(job, find(), source, table, status)
+
+
+def _arguments(paths: Sequence[Any], named: Mapping[str, Any]) -> tuple[str, Scans, str]:
+    """The model's folder, the data and the absolute OUT."""
+    unnamed = [name for name, value in named.items() if value is None]
+    if named["model"] is None and len(paths) < len(unnamed):
+        unnamed.remove("model")
+    if len(paths) != len(unnamed):
+        raise TypeError("predict() takes data and out, or model, data and out.")
+    model, data, out = {**named, **dict(zip(unnamed, paths, strict=True))}.values()
+    return model_folder(model and os.fspath(model)), data, storage.absolute(os.fspath(out))
 
 
 def names_a_mask(out: str) -> bool:
@@ -152,6 +171,7 @@ def _predict_folder(job: Predicting, found: Found, data: str, table: CaseTable, 
             {"case": name, "message": row["message"]} for name, row in sorted(rows.items()) if row["status"] == "failed"
         ]
         table.save(departed)
+    _write_colour_tables(job)
     if left := sorted(name for name, has_mask in departed.items() if has_mask):
         status.notes.append(
             f"{len(left)} case(s), such as {left[0]}, have been removed from their data set or renamed. "
@@ -159,6 +179,15 @@ def _predict_folder(job: Predicting, found: Found, data: str, table: CaseTable, 
         )
         logging.getLogger(__name__).warning(status.notes[-1])
     return [rows[name] for name in sorted(rows)]
+
+
+def _write_colour_tables(job: Predicting) -> None:
+    outputs = OutputFolder(job.out)
+    for name, content in colour_tables(job.written).items():
+        with suppress(FileNotFoundError):
+            if storage.read_bytes(outputs.path(name), len(content) + 1) == content:
+                continue
+        outputs.write(name, content)
 
 
 def _problem_rows(found: Found) -> Iterator[Row]:
@@ -191,7 +220,7 @@ def _corrected_before_records(job: Predicting, refused: Sequence[CaseFiles], tab
         if row["status"] == "ok" and _has_volumes_of(saved, row) and earlier and earlier.noted:
             origin = Origin.of(unnoted[name], None)
             noted_row = {key: value for key, value in row.items() if key != "case"}
-            note = earlier.noted.note | {"input": origin.input, "source": origin.source, "row": noted_row}
+            note = earlier.noted.note | {**origin.noted, "row": noted_row}
             keep_corrected_record(job.out, name, note, asdict(origin))
             yield job.corrected_row(earlier) | {"input": origin.input}
 

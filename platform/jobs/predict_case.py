@@ -168,7 +168,7 @@ class Predicting(Segmenting):
         plan: _Plan = carried
         name, origin, outputs = plan.files.name, plan.origin, OutputFolder(self.out)
         path = self.mask_path(name)
-        content = result.encode({"input": origin.input, "source": origin.source, "sequences": list(plan.files.scans)})
+        content = result.encode({**origin.noted, "sequences": list(plan.files.scans)})
         # A new mask needs no lock: it replaces nothing, and of several rivals exactly one creates it.
         is_new = self._is_new(plan.files) and storage.create_bytes(path, content)
         if not is_new and not self._put_mask(name, content, plan.replaces):

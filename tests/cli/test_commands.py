@@ -38,6 +38,15 @@ def test_the_commands_are_those_of_the_manual():
     assert set(listed) == set(typer.main.get_command(app).commands)
 
 
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_each_commands_help_has_examples_that_parse(omtseg, name):
+    command = typer.main.get_command(app).commands[name]
+    examples = re.findall(rf"^ +omtseg {name}(.*)", omtseg(name, "--help")[1], re.MULTILINE)
+    assert examples
+    for example in examples:
+        command.make_context(name, shlex.split(example))
+
+
 def test_the_demo_learns_and_says_where_its_results_are(omtseg, tmp_path):
     status, printed = omtseg("demo", tmp_path)
     assert status == 0
@@ -151,15 +160,24 @@ def test_the_version_is_the_installed_packages(omtseg):
     [
         ("MODEL OUT", "give MODEL DATA OUT"),
         ("MODEL data OUT --flair a", "give MODEL DATA OUT"),
-        ("MODEL --flair a", "give MODEL DATA OUT"),
+        ("MODEL --flair a", "is a model, so a path is missing"),
+        ("data", "too few"),
+        ("--flair a --t1ce b", "Missing argument"),
+        ("data MODEL OUT", "which must come first"),
+        ("SCAN SCAN OUT", "--flair FILE --t1ce FILE"),
+        ("CASE OUT --flair a", "is not a model"),
+        ("data OUT --model MODEL", "no option --model"),
+        ("-i data -o OUT", "no option -i"),
+        ("data OUT --overwite", "no option --overwite"),
         ("MODEL data OUT --overwite", "no option --overwite"),
         ("MODEL OUT --flair a --adc b", "no option --adc"),
         ("MODEL OUT --t1ce a --T1c=b", "two files are given for t1ce"),
         ("MODEL OUT --flair a --t1c", "needs its file"),
     ],
 )
-def test_a_malformed_predict_is_a_usage_error(omtseg, trained_run, tmp_path, arguments, cause):
-    paths = {"MODEL": trained_run / "model", "OUT": tmp_path / "out"}
+def test_a_malformed_predict_is_a_usage_error(omtseg, phantoms, trained_run, tmp_path, arguments, cause):
+    case = phantoms / "phantom-0-000"
+    paths = {"MODEL": trained_run / "model", "OUT": tmp_path / "out", "CASE": case, "SCAN": next(case.glob("*flair*"))}
     status, printed = omtseg("predict", *(paths.get(word, word) for word in arguments.split()))
     assert (status, cause in printed) == (2, True), printed
     assert not (tmp_path / "out").exists()
@@ -174,3 +192,18 @@ def test_predict_takes_named_files_under_any_spelling(omtseg, phantoms, trained_
     assert omtseg("predict", model, case, tmp_path / "found.nii.gz")[0] == 0
     by_name, by_folder = (nibabel.load(tmp_path / f"{name}.nii.gz").get_fdata() for name in ("named", "found"))
     assert by_name.any() and (by_name == by_folder).all()
+
+
+def test_predict_needs_no_model_and_prints_one_case(omtseg, phantoms, trained_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("omtseg.models.included.FOLDER", str(trained_run / "model"))
+    case = phantoms / "phantom-0-000"
+    status, printed = omtseg("predict", case, tmp_path / "out")
+    (row,) = read_csv(str(tmp_path / "out/cases.csv"))
+    assert status == 0
+    assert f"{float(row['wt_ml']):.4g}" in printed and row["review_reason"] in printed
+    assert f"The mask is {tmp_path}/out/{case.name}.nii.gz" in printed and "rano_long_mm" in printed
+    named = [f"--{name}={case / case.name}_{name}.nii.gz" for name in ("flair", "t1", "t1ce", "t2")]
+    for model in ([], ["included"]):
+        status, printed = omtseg("predict", *model, *named, tmp_path / "mask.nii.gz")
+        assert (status, f"{float(row['wt_ml']):.4g}" in printed) == (0, True)
+    assert omtseg("cube", case, tmp_path / "cube", "--model", "included")[0] == 0

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 def print_checked(checked: "CheckedData") -> None:
     """The cases and every problem. Ends with status 1 if there is one."""
+    if checked.series:
+        uses = [vars(use) | {"taken_for": use.sequence or "-"} for use in checked.series]
+        printing.table(uses, ("case", "series", "description", "shape", "spacing_mm", "taken_for", "reason"))
+        print()
     regions = (region for entry in checked.entries for region in entry.summary.region_ml or ())
     columns = {region: "brain_region_ml" if region == "brain" else f"{region}_ml" for region in regions}
     rows = [

@@ -8,11 +8,17 @@ from nibabel.spatialimages import SpatialImage
 from omtseg import storage
 from omtseg.config.sequences import sequence_named
 from omtseg.data.find import names
-from omtseg.data.find.files import CaseFiles
+from omtseg.data.find.brain_masks import names_brain_mask
+from omtseg.data.find.dicom import identity
+from omtseg.data.find.dicom.cases import as_scans
+from omtseg.data.find.dicom.given import GivenDicom
+from omtseg.data.find.files import CaseFiles, Visit
 from omtseg.data.find.incomplete import is_something_else
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.images.in_memory import from_nibabel
 from omtseg.errors import InputError
+
+_BRAIN = "brain mask"
 
 NamedScans = Mapping[str, str | os.PathLike[str] | SpatialImage]
 
@@ -31,9 +37,10 @@ def find_one_case(
 def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = False, partial: bool = False) -> CaseFiles:
     """The case whose `sequences` are among `scans`, under any of their spellings. Other scans are not opened.
 
+    A path may be a folder of one DICOM series, or any file of one. The key `brain` gives a brain mask.
     With `partial`, one of `sequences` is enough, unless an unknown name may be meant for another.
     """
-    given = {sequence_named(str(name)): scan for name, scan in scans.items()}
+    given = {_BRAIN if names_brain_mask(str(name)) else sequence_named(str(name)): scan for name, scan in scans.items()}
     if len(given) < len(scans):
         raise InputError(f"Two of {', '.join(map(str, scans))} name the same sequence. Give each once.")
     missing = [sequence for sequence in sequences if sequence not in given]
@@ -44,7 +51,7 @@ def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = Fal
         needed = f"one of {', '.join(sequences)}" if partial else ", ".join(sequences)
         raise InputError(f"The model needs {needed}, and was given no {' or '.join(missing)} scan. Add it.")
     paths, opened = {}, {}
-    for sequence in filter(given.__contains__, sequences):
+    for sequence in filter(given.__contains__, (*sequences, _BRAIN)):
         scan = given[sequence]
         if isinstance(scan, SpatialImage):
             paths[sequence] = f"the {sequence} image"
@@ -56,8 +63,26 @@ def named_case(scans: NamedScans, sequences: Sequence[str], *, trust: bool = Fal
                 f"The {sequence} scan is a {type(scan).__name__}, which has no voxel size or orientation. "
                 "Give a file's path or a nibabel image."
             )
-    first_file = next((path for path in paths.values() if path not in opened), None)
-    return CaseFiles(_case_name(first_file) if first_file else "case", paths, trust=trust, opened=opened)
+    brain = paths.pop(_BRAIN, None)
+    files = {sequence: path for sequence, path in paths.items() if path not in opened}
+    if dicom := GivenDicom().series(files):
+        header = next(iter(dicom.values())).header
+        (patient,) = identity.name_patients([header])
+        name, visit = identity.case_name(patient, header), Visit(identity.shown_date(header))
+        stand_ins, series = as_scans(name, dicom)
+        return CaseFiles(
+            name,
+            paths | stand_ins,
+            patient=patient,
+            patient_source="DICOM id",
+            trust=trust,
+            opened=opened,
+            series=series,
+            brain=brain,
+            visit=visit,
+        )
+    name = next(map(_case_name, files.values()), "case")
+    return CaseFiles(name, paths, trust=trust, opened=opened, brain=brain)
 
 
 def _case_name(path: str) -> str:

@@ -10,9 +10,12 @@ from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_named
 from omtseg.config.task import Task
 from omtseg.data.find import names, own_files, releases
+from omtseg.data.find.brain_masks import find_brain_masks
 from omtseg.data.find.descriptions import dataset_json
 from omtseg.data.find.descriptions.dataset_json import DatasetJson
 from omtseg.data.find.descriptions.task_file import task_named
+from omtseg.data.find.dicom.cases import dicom_cases
+from omtseg.data.find.dicom.studies import is_called_dicom, sort_dicom
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.grouping import layout, visits
 from omtseg.data.find.grouping.layout import Group
@@ -42,7 +45,7 @@ def find_cases(
     trust: bool = False,
     partial: bool = False,
 ) -> Found:
-    """The cases in a folder, a CSV manifest or one 4D file, sorted by name.
+    """The cases in a folder, a CSV manifest, a zip of DICOM or one 4D file, sorted by name.
 
     A case that lacks one of `modalities`, or is ambiguous, becomes a Problem. Only a `data` that holds nothing at all
     raises InputError. `labels` and `channels` override what names and dataset.json say. With `trust`, `read_case`
@@ -63,15 +66,36 @@ def find_cases(
     if is_manifest(data):
         return manifest_cases(data, request)
     folder = Folder(data, request)
+    found = _image_cases(folder, request)
+    if not found.cases and (
+        (dicom := sort_dicom(folder.root, folder.listing)).studies or (dicom.problems and not found.problems)
+    ):
+        return dicom_cases(dicom, request)
+    if not found.cases and not found.problems:
+        if folder.predicted:
+            raise InputError(f"{data} holds only masks that omtseg predicted. Give the folder of the scans.")
+        raise InputError(
+            f"{data} holds no scans (NIfTI, NRRD, MetaImage or DICOM). Unpack archives first, apart from zips of DICOM."
+        )
+    if count := sum(map(is_called_dicom, folder.listing)):
+        found.notes.append(
+            f"{count} DICOM file(s) are not used, as there are other scans. To use them, give their folder."
+        )
+    return found
+
+
+def _image_cases(folder: "Folder", request: Request) -> Found:
     cases = folder.cases()
+    groups = [group for _, group in cases]
     patients = infer_patients([(group.folders, group.case) for _, group in cases], [name for name, _ in cases])
-    unused = find_unused_labels(folder.listing, [group for _, group in cases], folder.further)
+    unused = find_unused_labels(folder.listing, groups, folder.further)
     sequences = choose_sequences(request, [folder.contents(group) for _, group in cases])
     found = Found([], [], list(sequences.notes), sequences.names)
-    doubts = find_doubts(
-        folder.listing, [group for _, group in cases], sequences.names if partial else (), folder.further
-    )
-    for (name, group), patient, doubtful, doubt in zip(cases, patients, unused.by_case, doubts, strict=True):
+    doubts = find_doubts(folder.listing, groups, sequences.names if request.partial else (), folder.further)
+    brains = find_brain_masks(folder.listing, groups, folder.further)
+    for (name, group), patient, doubtful, doubt, brain in zip(
+        cases, patients, unused.by_case, doubts, brains, strict=True
+    ):
         try:
             if doubt:
                 raise InputError(doubt)
@@ -83,13 +107,7 @@ def find_cases(
             files = replace(files, label=doubtful[0], label_problem=_doubtful_label(name, doubtful))
         elif doubtful:
             found.notes.append(f"{name}: the label is {files.label}. Not used: {', '.join(doubtful)}.")
-        found.cases.append(replace(files, trust=trust))
-    if not found.cases and not found.problems:
-        if folder.predicted:
-            raise InputError(f"{data} holds only masks that omtseg predicted. Give the folder of the scans.")
-        raise InputError(
-            f"{data} holds no scans (NIfTI, NRRD or MetaImage). Unpack archives and convert DICOM (dcm2niix) first."
-        )
+        found.cases.append(replace(files, trust=request.trust, brain=brain))
     used = [files.label for files in found.cases if files.label and not files.label_problem]
     for paths, remark in (
         (unused.ownerless, "look like labels, but their names match no case, so they are not used"),

@@ -23,11 +23,9 @@ class Series:
 
 @dataclass(frozen=True)
 class Visit:
-    """A case's place among the cases of its patient."""
+    """A case's time point, where a manifest or DICOM's headers state it."""
 
-    name: str = ""  # such as "baseline" or "20240131"; empty where nothing names it
-    order: int | None = 0  # from 0; None where nothing says which of the patient's cases came first
-    day: int | None = None  # days since the patient's first visit, where dates or spans of time are known
+    name: str = ""  # such as "baseline" or "20240131"
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,12 @@ class CaseFiles:
         """Each scan file once."""
         return tuple(dict.fromkeys(self.scans.values()))
 
+    @property
+    def stored_paths(self) -> tuple[str, ...]:
+        """The files that hold the scans. Those of DICOM may bear the patient's name, and are not to be shown."""
+        stored = (self.series[path].stored_paths if path in self.series else (path,) for path in self.scan_paths)
+        return tuple(dict.fromkeys(path for paths in stored for path in paths if path not in self.opened))
+
     def among(self, sequences: Iterable[str]) -> tuple[str, ...]:
         """Those of `sequences` that the case has, in their order."""
         return tuple(sequence for sequence in sequences if sequence in self.scans)
@@ -75,8 +79,22 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class SeriesUse:
+    """What a DICOM series was taken for, and why. It holds nothing that names the patient."""
+
+    case: str
+    series: str  # its number, by which a manifest chooses it
+    description: str
+    shape: tuple[int, int, int]
+    spacing_mm: tuple[float, float, float] | None
+    sequence: str | None  # None if it is not used
+    reason: str
+
+
+@dataclass(frozen=True)
 class Found:
     cases: list[CaseFiles]
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)  # about the choice of label files and sequences
     sequences: tuple[str, ...] = ()  # those that were asked for, or else those that the data set has
+    series: list[SeriesUse] = field(default_factory=list)  # every series of DICOM input

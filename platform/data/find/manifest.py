@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cache, lru_cache
 
@@ -16,8 +16,15 @@ from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.config.task import Task
 from omtseg.data.find import names, releases
+from omtseg.data.find.brain_masks import names_brain_mask
 from omtseg.data.find.descriptions.task_file import is_path, task_named
-from omtseg.data.find.files import CaseFiles, Found, Problem
+from omtseg.data.find.dicom import identity
+from omtseg.data.find.dicom.cases import as_scans, chosen_series, series_uses
+from omtseg.data.find.dicom.choice import choose
+from omtseg.data.find.dicom.given import GivenDicom, numbered
+from omtseg.data.find.dicom.headers import Header
+from omtseg.data.find.dicom.studies import Scan, Study
+from omtseg.data.find.files import CaseFiles, Found, Problem, SeriesUse, Visit
 from omtseg.data.find.grouping import layout
 from omtseg.data.find.incomplete import is_something_else
 from omtseg.data.find.patients import Patient, identified, infer_patients
@@ -35,8 +42,10 @@ _COLUMNS = {
     "split": r"split|set|subset|partition",
     "scheme": r"(label )?scheme",
     "image": r"image|scan",
+    "dicom": r"dicom( (folder|dir|directory|zip|study))?",
 }
 _FILE_COLUMNS = (*GLIOMA_SEQUENCES, "image", names.LABEL)
+_VISIT_HEADINGS = (r"((study|scan|exam|visit|mri?)[ _-]?)?date", r"time[ _-]?point|visit|session")  # the better first
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
@@ -57,6 +66,15 @@ class _Row:
     scheme: Task | None = None  # that of its scheme cell
     further: tuple[str, ...] = ()  # the columns of sequences beside the usual four
     doubt: str | None = None  # why a sequence that it lacks may not really be missing
+    own: dict[str, str] = field(default_factory=dict)  # the cells of the user's own columns, by their headings
+    numbers: dict[str, str | None] = field(default_factory=dict)  # of the chosen series; None to leave a sequence out
+    study: Study | None = None  # that of its dicom cell
+    series: dict[str, Scan] = field(default_factory=dict)  # for the sequences whose cells name DICOM
+    dicom_patient: str | None = None
+
+    @property
+    def header(self) -> Header | None:
+        return self.study.header if self.study else next((scan.header for scan in self.series.values()), None)
 
     @property
     def file_columns(self) -> list[str]:
@@ -79,7 +97,8 @@ def manifest_cases(path: str, request: Request) -> Found:
     found = Found([], [], list(sequences.notes), sequences.names)
     for row, patient in zip(rows, _patients(rows), strict=True):
         try:
-            files = _case_files(row, request, sequences)
+            files = _case_files(row, request, sequences, found.series)
+            files = replace(files, brain=_brain(path, row), visit=_visit(row))
             if patient:
                 files = replace(files, patient=patient.name, patient_source=patient.source)
             else:  # only a split needs the patient, so the case can still be segmented
@@ -103,18 +122,35 @@ def manifest_labels(path: str, request: Request) -> dict[str, tuple[str, Task | 
     return {row.name: (row.cells[names.LABEL], request.task or _scheme(row)) for row in labelled}
 
 
+def manifest_columns(path: str) -> dict[str, dict[str, str]]:
+    """Each case's cells in the user's own columns, by their headings, and its `patient` and `split`."""
+    rows = _read_rows(path, Request(modalities=names.COMMON_SEQUENCES))
+    columns = {}
+    for row, patient in zip(rows, _patients(rows), strict=True):
+        known = {"patient": patient and patient.name, "split": _SPLITS.get(row.cells.get("split", "").lower())}
+        columns[row.name] = {heading: cell for heading, cell in row.own.items() if not _IMAGE_NAME.search(cell)}
+        columns[row.name] |= {heading: cell for heading, cell in known.items() if cell}
+    return columns
+
+
+def _brain(manifest: str, row: _Row) -> str | None:
+    cells = (cell for heading, cell in row.own.items() if names_brain_mask(heading) and _IMAGE_NAME.search(cell))
+    return next((_resolve(manifest, cell) for cell in cells), None)
+
+
+def _visit(row: _Row) -> Visit:
+    stated = (
+        cell for pattern in _VISIT_HEADINGS for heading, cell in row.own.items() if re.fullmatch(pattern, heading, re.I)
+    )
+    return Visit(next(stated, row.study.visit if row.study else identity.shown_date(row.header) if row.header else ""))
+
+
 def _patients(rows: list[_Row]) -> list[Patient | None]:
     """Each row's patient, or None where an empty cell leaves it in doubt."""
     stated = [row for row in rows if "patient" in row.cells]
     if not stated:
-        folders = [_first_file(row).split("/")[:-1] for row in rows]
-        shared = len([*itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))])
-        own = [
-            [folder for folder in chain[shared:] if not layout.sorts_files(folder, rows[0].further)]
-            for chain in folders
-        ]
-        places = [(chain, _case_id(row)[1]) for chain, row in zip(own, rows, strict=True)]
-        return list(infer_patients(places, [row.name for row in rows]))
+        inferred = iter(_inferred_patients([row for row in rows if not row.dicom_patient]))
+        return [Patient(row.dicom_patient, "DICOM id") if row.dicom_patient else next(inferred) for row in rows]
     renamed = {identified(row.name) for row in stated}
     patients: list[Patient | None] = []
     for row in rows:
@@ -126,6 +162,16 @@ def _patients(rows: list[_Row]) -> list[Patient | None]:
     return patients
 
 
+def _inferred_patients(rows: list[_Row]) -> list[Patient]:
+    folders = [_first_file(row).split("/")[:-1] for row in rows]
+    shared = len([*itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))])
+    own = [
+        [folder for folder in chain[shared:] if not layout.sorts_files(folder, rows[0].further)] for chain in folders
+    ]
+    places = [(chain, _case_id(row)[1]) for chain, row in zip(own, rows, strict=True)]
+    return infer_patients(places, [row.name for row in rows])
+
+
 def _scans(row: _Row, request: Request) -> dict[str, str]:
     """The file of each sequence."""
     if row.sequences or "image" not in row.cells:
@@ -133,10 +179,16 @@ def _scans(row: _Row, request: Request) -> dict[str, str]:
     return dict.fromkeys(request.channels or (), row.cells["image"])
 
 
-def _case_files(row: _Row, request: Request, sequences: ChosenSequences) -> CaseFiles:
+def _case_files(row: _Row, request: Request, sequences: ChosenSequences, uses: list[SeriesUse]) -> CaseFiles:
+    """What each series of a DICOM study was taken for is added to `uses`, even if the row is refused."""
     if row.fault:
         raise InputError(row.fault)
-    cells, available = row.cells, _scans(row, request)
+    scans, series = as_scans(row.name, {name: row.series[name] for name in sequences.names if name in row.series})
+    if row.study:
+        choice = choose(row.study, sequences.names, numbered(row.study, row.numbers))
+        uses += series_uses(row.name, row.study, choice)
+        scans, series = chosen_series(row.name, row.study, choice, sequences, partial=request.partial)
+    cells, available = row.cells, _scans(row, request) | scans
     is_4d = "image" in cells and not row.sequences
     if is_4d and not request.channels:
         raise InputError(f"give the channel order of {cells['image']}, as in --channels flair,t1,t1ce,t2.")
@@ -156,6 +208,7 @@ def _case_files(row: _Row, request: Request, sequences: ChosenSequences) -> Case
         split=_SPLITS[split.lower()] if split else None,
         channels=request.channels if is_4d else None,
         trust=request.trust,
+        series=series,
     )
 
 
@@ -185,6 +238,7 @@ def _read_rows(path: str, request: Request) -> list[_Row]:
     rows = [_resolved(path, replace(row, further=further), task_of) for row in _read_table(path, further)]
     if not rows:
         raise InputError(f"{path} lists no cases. Add one row for each case below the header.")
+    rows = _with_dicom(rows)
     ids = [_case_id(row) for row in rows]
     repeats = Counter(ids)
     for at, (row, (folders, case)) in enumerate(zip(rows, ids, strict=True)):
@@ -193,6 +247,26 @@ def _read_rows(path: str, request: Request) -> list[_Row]:
             ids[at] = ((*folders, f"line{row.line}"), case)
     named = [replace(row, name=name) for row, name in zip(rows, names.unique_names(ids), strict=True)]
     return sorted(named, key=lambda row: row.name)
+
+
+def _with_dicom(rows: list[_Row]) -> list[_Row]:
+    """The rows with their studies and series. Their cases and patients are named by the headers, never by a path."""
+    given, rows = GivenDicom(), list(rows)
+    for at, row in enumerate(rows):
+        try:
+            if "dicom" in row.cells and not row.fault:
+                rows[at] = replace(row, study=given.study(row.cells["dicom"], row.cells.get("case")))
+            elif not row.fault and (series := given.series({name: row.cells[name] for name in row.sequences})):
+                rows[at] = replace(row, series=series)
+        except storage.OutageError:
+            raise
+        except InputError as error:
+            rows[at] = replace(row, cells={"case": f"line{row.line}"} | row.cells, fault=str(error))
+    headers = {at: row.header for at, row in enumerate(rows) if row.header}
+    for (at, header), patient in zip(headers.items(), identity.name_patients(list(headers.values())), strict=True):
+        cells = {"case": identity.case_name(patient, header)} | rows[at].cells
+        rows[at] = replace(rows[at], cells=cells, dicom_patient=patient)
+    return rows
 
 
 def _is_remark(record: list[str]) -> bool:
@@ -210,11 +284,30 @@ def _parse_row(line: int, headings: list[str], columns: list[str | None], record
         return _Row(
             line, cells, "the row has more cells than the header. Put quotes around cells that hold a separator."
         )
-    return _Row(line, cells, doubt=next(filter(None, map(_doubt, headings, columns, record)), None))
+    written = list(zip(headings, columns, record, strict=False))
+    own = {
+        heading.strip(): cell
+        for heading, column, cell in written
+        if not column and cell and cell.lower() not in _NOTHING
+    }
+    numbers: dict[str, str | None] = {}
+    if "dicom" in cells:
+        scans = {
+            column: cell for _, column, cell in written if column and cell and column not in (*_COLUMNS, names.LABEL)
+        }
+        if "image" in cells or any(map(_IMAGE_NAME.search, scans.values())):
+            del cells["dicom"]  # it only says where the scans came from
+        else:
+            numbers = {
+                column: None if cell.lower() in _NOTHING - _FAILED_FORMULAS else cell for column, cell in scans.items()
+            }
+            cells = {column: cell for column, cell in cells.items() if column not in scans}
+    doubt = next(filter(None, itertools.starmap(_doubt, written)), None)
+    return _Row(line, cells, doubt=doubt, own=own, numbers=numbers)
 
 
 def _doubt(heading: str, column: str | None, cell: str) -> str | None:
-    if column is None and _IMAGE_NAME.search(cell) and not is_something_else(heading):
+    if column is None and _IMAGE_NAME.search(cell) and not (is_something_else(heading) or names_brain_mask(heading)):
         return f"the column '{heading}' lists an image but names no sequence. Correct its heading, or remove it."
     if column and column not in _COLUMNS and cell.lower() in _FAILED_FORMULAS:
         return f"the column '{heading}' holds {cell}, from a formula that failed. Fill in the cell, or empty it."
@@ -226,7 +319,7 @@ def _resolved(manifest: str, row: _Row, task_of: Callable[[str], Task]) -> _Row:
     cells = row.cells
     try:
         scheme = task_of(cells["scheme"]) if "scheme" in cells else None
-        files = {column: _resolve(manifest, cells[column]) for column in row.file_columns}
+        files = {column: _resolve(manifest, cells[column]) for column in (*row.file_columns, *{"dicom"} & cells.keys())}
     except InputError as error:
         return replace(row, fault=row.fault or str(error))
     return replace(row, cells=cells | files, scheme=scheme)
@@ -313,7 +406,7 @@ def _read_header(path: str, lines: Iterator[str], further: tuple[str, ...]) -> t
         for delimiter in ",;\t|":
             headings = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             known = [column for column in _columns(headings, further) if column]
-            if len(known) < 2 or not set(known) & {*_FILE_COLUMNS, *further}:
+            if len(known) < 2 or not set(known) & {*_FILE_COLUMNS, "dicom", *further}:
                 continue
             if twice := [column for column, count in Counter(known).items() if count > 1]:
                 raise InputError(f"{path}, line {number}: two columns give the {twice[0]}. Rename or remove one.")

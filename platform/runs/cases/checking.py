@@ -9,7 +9,7 @@ from typing import Protocol
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain, fan_out
 from omtseg.data.content import content_key, etag_key
-from omtseg.data.find.files import CaseFiles, Found
+from omtseg.data.find.files import CaseFiles, Found, SeriesUse
 from omtseg.data.survey import CaseSummary, find_duplicates, hold_binary_masks, survey_case
 from omtseg.errors import Failure, InputError
 
@@ -45,6 +45,7 @@ class CheckedData:
     duplicates: list[list[str]]
     notes: list[str]  # about files that were passed over, or chosen among several
     sequences: tuple[str, ...]
+    series: list[SeriesUse]  # of DICOM input, with what each was taken for
 
 
 def version_of(files: CaseFiles) -> str:
@@ -79,7 +80,7 @@ def check_cases(found: Found, cache: Cache | None = None) -> CheckedData:
     problems = [Failure(case=problem.case, message=problem.message) for problem in found.problems]
     problems += [Failure(case=entry.files.name, message=text) for entry in entries for text in entry.summary.problems]
     duplicates = find_duplicates(entry.summary for entry in entries)
-    return CheckedData(entries, problems, duplicates, notes=found.notes, sequences=found.sequences)
+    return CheckedData(entries, problems, duplicates, notes=found.notes, sequences=found.sequences, series=found.series)
 
 
 def _refused_as_binary(case: CheckedCase) -> CheckedCase:
@@ -107,7 +108,7 @@ def _survey(case: tuple[CaseFiles, str], modalities: Sequence[str]) -> Surveyed:
     files, version = case
     try:
         summary = survey_case(files, modalities)
-        remote = any(map(storage.is_remote, [*files.scan_paths, files.label or ""]))
+        remote = any(map(storage.is_remote, [*files.stored_paths, files.label or ""]))
         return Surveyed(content_key(files, with_label=True) if version and remote else version, summary)
     except Exception as error:  # one bad case never stops a batch
         return _unread(files, explain(error))

@@ -125,7 +125,10 @@ def score(folder, test_folder, *options):
     """Of the masks in `folder`: each metric's WT, TC and ET for each case."""
     omtseg("evaluate", folder / "masks", test_folder, folder / "scores", *options)
     scores = {metric: {} for metric in METRICS}
-    for row in read_csv(str(folder / "scores/scores.csv")):
+    rows = read_csv(str(folder / "scores/scores.csv"))
+    if {row["region"] for row in rows} != set(GLIOMA.region_names):
+        sys.exit(f"The masks in {folder} lack one of the BraTS regions. Give a model that segments all three.")
+    for row in rows:
         for metric, by_case in scores.items():
             by_case.setdefault(row["case"], []).append(float(row[metric]))
     return scores

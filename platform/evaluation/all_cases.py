@@ -100,7 +100,7 @@ def on_shared_regions(
         notes += _left_out(not_in_truth[path], len(results), f"the references have no such region to compare {path} on")
     if not any(case.regions for case in sets[0]):
         raise InputError(
-            f"The references and both sets of predictions share no region. Evaluate each set alone. {' '.join(notes)}"
+            f"The references and the sets of predictions share no region. Evaluate each set alone. {' '.join(notes)}"
         )
     return sets, notes
 

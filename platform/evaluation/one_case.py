@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain
 from omtseg.config.schemes import GLIOMA
-from omtseg.config.sequences import sequence_order
 from omtseg.config.task import Task
 from omtseg.data.case import read_case
 from omtseg.data.find.files import CaseFiles
@@ -24,7 +23,7 @@ from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
 from omtseg.metrics.cases import FAILED, CaseScores
 from omtseg.metrics.rules import Rule
 from omtseg.report import figure_name
-from omtseg.report.figures import case_figure
+from omtseg.report.figures import case_figure, pictured_sequences
 from omtseg.storage.outputs import OutputFolder, require_shared
 
 _CONTRAST_PAIR = ("t1", "t1ce")
@@ -177,18 +176,18 @@ def _read_prediction(source: MaskSource, job: CaseJob) -> Mask:
 
 def _picture(pair: MaskPair, scans: CaseFiles | None) -> bytes:
     truth = pair.truth
-    background, box = _background(scans, truth) if scans else (None, ())
+    background, box = _background(scans, truth) if scans else ({}, ())
     return case_figure(background, truth.spacing_mm, pair.task, pair.predicted_labels[box], truth=truth.labels[box])
 
 
-def _background(scans: CaseFiles, truth: Mask) -> tuple[NDArray[Any] | None, Box]:
-    """The brain in its first sequence and its box in the reference's grid, unless it is unreadable or elsewhere."""
+def _background(scans: CaseFiles, truth: Mask) -> tuple[dict[str, NDArray[Any]], Box]:
+    """The brain in the pictured sequences and its box in the reference's grid, unless it is unreadable or elsewhere."""
     try:
-        case = read_case(scans, [min(scans.scans, key=sequence_order)])
+        case = read_case(scans, pictured_sequences(scans.scans))
     except (OmtsegError, OSError):
-        return None, ()
+        return {}, ()
     crop_to_grid = np.linalg.solve(truth.affine, case.frame.affine)
     starts = np.rint(crop_to_grid[:3, 3]).astype(int)
     box = tuple(slice(start, start + length) for start, length in zip(starts, case.brain.shape, strict=True))
     fits = np.allclose(crop_to_grid[:3, :3], np.eye(3), atol=0.01) and truth.labels[box].shape == case.brain.shape
-    return (case.image[0], box) if fits else (None, ())
+    return (dict(zip(case.modalities, case.image, strict=True)), box) if fits else ({}, ())

@@ -1,9 +1,10 @@
-"""Score a folder of predictions against references, and report on it."""
+"""Score folders of predictions against references, compare them, and report on it."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 from omtseg import storage
 from omtseg.cluster.fanout import fan_out
@@ -14,12 +15,23 @@ from omtseg.data.find.files import CaseFiles
 from omtseg.data.find.masks import MaskFile, find_masks, find_predictions
 from omtseg.errors import Failure, InputError
 from omtseg.evaluation.all_cases import MaskFolder, check_permutation, jobs_to_repeat, on_shared_regions
+from omtseg.evaluation.cohort import Cohort, held_out_splits, model_names
 from omtseg.evaluation.one_case import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case
+from omtseg.evaluation.results import scoring_methods, write_methods, write_results, write_table
 from omtseg.infer.case_table import read_rows
-from omtseg.metrics.cases import FAILED, MISSING, TRAINED_ON, CaseScores
+from omtseg.metrics.cases import FAILED, MISSING, NOT_ASSESSED, TRAINED_ON, VALIDATION, CaseScores
 from omtseg.metrics.rules import rule_for_case, rule_named
-from omtseg.metrics.summaries import compare_cases, difference_rows, summarise_cases, unseen_pairs
+from omtseg.metrics.summaries import (
+    Models,
+    compare_models,
+    difference_rows,
+    main_split,
+    region_names,
+    summarise_cases,
+    unseen_by_all,
+)
 from omtseg.report import Status, recording
+from omtseg.report.prose import counted
 from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 Row = dict[str, Any]
@@ -30,9 +42,9 @@ _COMPARISON_TABLES = ("comparison.csv", "differences.csv")
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The rows of summary.csv and comparison.csv, the cases that need a word, and the notes to show the user.
+    """The rows of summary.csv, comparison.csv and table.csv, the cases that need a word, and notes for the user.
 
-    `failures` holds {"case", "message"} for both sets of predictions. `unmatched` predictions have no reference.
+    `failures` holds {"case", "message"} for every set of predictions. `unmatched` predictions have no reference.
     """
 
     summary: list[Row]
@@ -42,6 +54,7 @@ class Evaluation:
     trained_on: list[str]
     unmatched: list[str]
     notes: list[str]
+    table: list[Row]
 
 
 def evaluate(
@@ -50,12 +63,13 @@ def evaluate(
     out: str,
     *,
     labels: str | Task | None = None,
-    prediction_labels: str | Task | None = None,
+    prediction_labels: str | Task | Sequence[str | Task] | None = None,
     rule: str | None = None,
-    against: str | None = None,
+    against: str | Sequence[str] | None = None,
+    by: str | None = None,
     trust: bool = False,
 ) -> Evaluation:
-    """Write scores.csv, summary.csv, figures and report.html to `out`, with a comparison if `against` is given.
+    """Write the scores, a paper's tables and plots, and report.html to `out`, with a comparison if `against` is given.
 
     Masks of different tasks are scored on the regions that they all have.
 
@@ -65,9 +79,10 @@ def evaluate(
         out: The folder for the results.
         labels: The references' scheme, as a name, a label file or a `Task`.
         prediction_labels: That of predictions that do not state their own, or that have been changed since they did.
-            It defaults to `labels`.
+            It defaults to `labels`. A list gives one for each folder, starting with `predictions`.
         rule: The lesion-wise rule, in place of the one that each case's id implies.
-        against: A second folder of predictions, to compare with.
+        against: Another folder of predictions to compare with, or a list of them.
+        by: A column of the manifest `truth`, such as the site, whose groups are also summarised apart.
         trust: Skip the checks that refuse a mask whose labels do not look like its scheme's, and a data set's
             reference that omtseg predicted.
 
@@ -80,25 +95,33 @@ def evaluate(
     out = storage.absolute(out)
     require_folder_name(out)
     outputs = OutputFolder(out)
-    outputs.require(SCORE_TABLES + (_COMPARISON_TABLES if against else ()))
-    settings = {"predictions": predictions, "truth": truth, "against": against}
-    for key, scheme in (("labels", labels), ("prediction_labels", prediction_labels)):
-        settings[key] = scheme.name if isinstance(scheme, Task) else scheme
-    settings["rule"] = rule
-    with recording(out, "evaluate", {key: value for key, value in settings.items() if value is not None}) as status:
+    paths = [str(path) for path in (predictions, *_each(against))]
+    outputs.require(SCORE_TABLES + (_COMPARISON_TABLES if paths[1:] else ()))
+    schemes = _each(prediction_labels)
+    settings = {
+        "predictions": paths[0],
+        "truth": truth,
+        "against": ", ".join(paths[1:]),
+        "labels": _scheme_names(_each(labels)),
+        "prediction_labels": _scheme_names(schemes),
+        "rule": rule,
+        "by": by,
+    }
+    with recording(out, "evaluate", {key: value for key, value in settings.items() if value}) as status:
         chosen_rule = rule_named(rule) if rule else None
         true_task = task_named(labels) if labels else None
-        predicted_task = task_named(prediction_labels) if prediction_labels else true_task
+        predicted_tasks = _predicted_tasks(schemes, true_task, len(paths))
         references = find_masks(truth, true_task)
         if not references:
             raise InputError(f"{truth} holds no reference masks. Give a labelled data set or a folder of masks.")
         truth_folder = MaskFolder(truth, "--labels", declared=labels is not None)
-        folders = [
-            MaskFolder(path, "--prediction-labels", declared=prediction_labels is not None)
-            for path in ([predictions] if against is None else [predictions, against])
-        ]
-        found = [_find_predictions(folder, references, predicted_task) for folder in folders]
+        folders = [MaskFolder(path, "--prediction-labels", declared=bool(schemes)) for path in paths]
+        found = [_find_predictions(f, references, task) for f, task in zip(folders, predicted_tasks, strict=True)]
+        unmatched = [sorted(masks.keys() - references.keys()) for masks in found]
+        if (held_out := held_out_splits(paths)) is not None:
+            references = _held_out_only(references, held_out, status)
         scans = _find_scans(truth, references, true_task)
+        cohort = Cohort.of(truth, references, scans, held_out or {}, by)
         jobs = [
             CaseJob(
                 case=case,
@@ -123,31 +146,94 @@ def evaluate(
                 f"{len(predicted)} of {len(results)} references are masks that omtseg predicted, so their scores show "
                 f"agreement and not accuracy: {_listed(predicted)}."
             )
-        unmatched = [sorted(masks.keys() - references.keys()) for masks in found]
         _review(results, folders, unmatched, status)
 
         sets, region_notes = on_shared_regions(results, folders)
         status.notes += region_notes
         drawn_in = (result.predictions[0].compared_in for result in results if result.predictions[0].mask.task)
         status.task = max(filter(None, drawn_in), key=lambda task: len(task.classes), default=results[0].truth.task)
-        ours, pairs = sets[0], unseen_pairs(*sets) if against else []
-        summary = [asdict(row) for row in summarise_cases(ours)]
-        comparison = [asdict(row) for row in compare_cases(pairs)]
-        if against and not comparison:
-            status.notes.append("There is no comparison: one of the two models was trained on each of the cases.")
-        _write(outputs, "scores.csv", [row for case in ours for row in case.rows()])
-        _write(outputs, "summary.csv", summary)
-        _write(outputs, "comparison.csv", comparison)
-        _write(outputs, "differences.csv", difference_rows(pairs))
+        placed = zip(*map(cohort.placed, zip(*sets, strict=True)), strict=True)
+        models = dict(zip(model_names(paths), placed, strict=True))
+        summary, comparison, table = _summarise(outputs, models, cohort.by, status)
         return Evaluation(
             summary=summary,
             comparison=comparison,
             failures=status.failures,
-            missing=_names(ours, MISSING),
-            trained_on=_names(ours, TRAINED_ON),
+            missing=_names(sets[0], MISSING),
+            trained_on=_names(sets[0], TRAINED_ON),
             unmatched=unmatched[0],
             notes=status.notes,
+            table=table,
         )
+
+
+def _each[Item](given: Item | Sequence[Item] | None) -> list[Item]:
+    """An argument that takes one value or several, as a list."""
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [cast(Item, given)] if given else []
+
+
+def _scheme_names(schemes: Sequence[str | Task]) -> str:
+    return ", ".join(scheme.name if isinstance(scheme, Task) else str(scheme) for scheme in schemes)
+
+
+def _predicted_tasks(schemes: Sequence[str | Task], true_task: Task | None, folders: int) -> list[Task | None]:
+    if len(schemes) not in (0, 1, folders):
+        raise InputError(
+            f"--prediction-labels is given {len(schemes)} times for {counted(folders, 'folder')} of predictions. Give "
+            "it once for all of them, or once for each, starting with PREDICTIONS."
+        )
+    tasks: list[Task | None] = [task_named(scheme) for scheme in schemes] or [true_task]
+    return tasks * (folders // len(tasks))
+
+
+def _held_out_only(references: dict[str, MaskFile], held_out: Collection[str], status: Status) -> dict[str, MaskFile]:
+    """A run keeps no mask of a case that it only trained on, and that must not count as a missing prediction."""
+    kept = {case: file for case, file in references.items() if case in held_out}
+    if not kept:
+        raise InputError("These runs have no held-out case in common. Predict the same new cases with each model.")
+    if len(kept) < len(references):
+        status.notes.append(f"Only the {len(kept)} of {len(references)} cases that training held out are scored.")
+    return kept
+
+
+def _summarise(
+    outputs: OutputFolder, models: Models, by: str, status: Status
+) -> tuple[list[Row], list[Row], list[Row]]:
+    """Write every table, and return the rows of summary.csv, comparison.csv and table.csv."""
+    ours, shared = next(iter(models.values())), unseen_by_all(models)
+    split = main_split(ours)
+    summarised = [case for case in ours if case.split == split or case.status == TRAINED_ON]
+    summary = [asdict(row) for row in summarise_cases(summarised, split)]
+    comparison = [asdict(row) for row in compare_models(shared)]
+    if len(models) > 1 and not comparison:
+        status.notes.append("There is no comparison: one of the models was trained on each of the cases.")
+        shared = unseen_by_all(dict([*models.items()][:1]))
+    status.notes += _summary_notes(ours, summary)
+    write_table(outputs, "scores.csv", [row for case in ours for row in case.rows()])
+    write_table(outputs, "summary.csv", summary)
+    write_table(outputs, "comparison.csv", comparison)
+    write_table(outputs, "differences.csv", difference_rows(shared))
+    if scoring := scoring_methods(shared, by):
+        scoring += f" All scores were computed with omtseg {status.versions.get('omtseg', '')}".rstrip() + "."
+        if seen := len(ours) - len(next(iter(shared.values()))):
+            scoring += f" Cases on which a model had been trained ({seen}) were excluded."
+    write_methods(outputs, scoring)
+    return summary, comparison, write_results(outputs, shared, comparison, by)
+
+
+def _summary_notes(cases: Sequence[CaseScores], summary: list[Row]) -> list[str]:
+    notes, split = [], summary[0]["split"]
+    sizes = Counter(case.split for case in cases if case.status != TRAINED_ON)
+    if others := [counted(size, f"{name} case") for name, size in sizes.items() if name != split]:
+        notes.append(
+            f"The summary covers the {counted(sizes[split], f'{split} case')}. table.csv keeps the "
+            f"{' and the '.join(others)} apart."
+        )
+    if VALIDATION in sizes:
+        notes.append("Validation cases helped to choose the model, so their scores may be higher than a new patient's.")
+    return notes
 
 
 def _find_predictions(
@@ -165,11 +251,11 @@ def _find_predictions(
 
 
 def _find_scans(truth: str, cases: Collection[str], scheme: Task | None) -> dict[str, CaseFiles]:
-    """The scans that lie beside the references, if any: all of the data's sequences, or else a FLAIR alone."""
+    """The scans that lie beside the references, if any: those of the data's sequences, or else a FLAIR alone."""
     scans: dict[str, CaseFiles] = {}
     for modalities in (None, ("flair",)):
         with suppress(InputError):
-            found = find_cases(truth, labels=scheme, modalities=modalities, trust=True)
+            found = find_cases(truth, labels=scheme, modalities=modalities, trust=True, partial=True)
             scans = {files.name: files for files in found.cases} | scans
         if scans.keys() >= set(cases):
             break
@@ -227,6 +313,12 @@ def _notes(scored: list[ScoredPrediction], unmatched: list[str], table: str) -> 
         notes.append(f"No prediction for {len(missing)} of {len(cases)} cases, counted as empty: {_listed(missing)}.")
     if failed := _names(cases, FAILED):
         notes.append(f"{len(failed)} of {len(cases)} cases could not be scored, and count with the worst scores.")
+    for region in region_names(cases):
+        if left_out := [case.case for case in cases if case.status_of(region) == NOT_ASSESSED]:
+            notes.append(
+                f"{region} was not assessed in {len(left_out)} of {len(cases)} cases, for want of a sequence: "
+                f"{_listed(left_out)}. Its figures leave them out, and worst_case_mean gives them the worst scores."
+            )
     if edited := [prediction.scores.case for prediction in scored if prediction.mask.edited]:
         notes.append(
             f"{len(edited)} of {len(cases)} predictions have been changed since omtseg wrote them, and are scored as "
@@ -243,13 +335,3 @@ def _names(cases: list[CaseScores], status: str) -> list[str]:
 
 def _listed(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def _write(outputs: OutputFolder, name: str, rows: list[Row]) -> None:
-    """Write a table to six decimals. With no rows, remove the one that an earlier evaluation may have left."""
-    if rows:
-        outputs.write_csv(
-            name, [{key: round(v, 6) if isinstance(v, float) else v for key, v in row.items()} for row in rows]
-        )
-    else:
-        outputs.remove(name)

@@ -16,7 +16,8 @@ from omtseg.metrics.region import RegionScores, score_region
 from omtseg.metrics.rules import Rule
 
 OK, MISSING, FAILED, TRAINED_ON, NOT_ASSESSED = "ok", "missing", "failed", "trained on", "not assessed"
-TEST, VALIDATION = "test", "validation"
+# From the split that says most about new patients to the one that says least.
+SPLITS = TEST, VALIDATION, TRAIN = "test", "validation", "train"
 # Each score that is summarised, and the worst value that it can be given.
 WORST = {
     "dice": 0.0,
@@ -59,6 +60,10 @@ class CaseScores:
 
     def status_of(self, region: str) -> str:
         return NOT_ASSESSED if self.status == OK and region in self.not_assessed else self.status
+
+    def counts_in(self, region: str) -> bool:
+        """Whether a region's scores enter the statistics."""
+        return region in self.regions and self.status_of(region) not in (TRAINED_ON, NOT_ASSESSED)
 
     def cells(self, region: str) -> dict[str, Any]:
         """Each measure of a region, as the tables show it."""

@@ -14,12 +14,13 @@ from omtseg.data import images
 from omtseg.data.case import Case, relabelled
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.images.frame import Grid
-from omtseg.data.images.in_memory import from_nibabel
 from omtseg.data.images.placing import lacks_affine
 from omtseg.data.labels import in_task
 from omtseg.data.masks import Mask, mask_of
 from omtseg.errors import Failure
+from omtseg.evaluation.cohort import HELD_OUT, HELD_OUT_TABLE
 from omtseg.evaluation.mask_pair import MaskPair
+from omtseg.evaluation.results import remove_outdated, scoring_methods, write_methods, write_results
 from omtseg.infer.result import Segmentation
 from omtseg.metrics.cases import FAILED, OK, TEST, VALIDATION, CaseScores, MeasuredRegion
 from omtseg.metrics.rules import rule_for_case
@@ -28,6 +29,7 @@ from omtseg.report import figure_name
 from omtseg.report.progress import say
 from omtseg.runs.cases.checking import CheckedCase
 from omtseg.runs.folder import Run
+from omtseg.runs.methods import training_methods
 from omtseg.runs.publishing import assemble
 from omtseg.runs.segmenting import Row, Segmenting, picture_of
 from omtseg.runs.stages import Fold
@@ -35,7 +37,6 @@ from omtseg.runs.study import Study
 from omtseg.storage.keys import key_of
 from omtseg.storage.outputs import OutputFolder, short_hash
 
-MASKS = "masks"
 _SCORES_VERSION = 2  # of the rows in RUN/scores. The first held Dice alone
 
 
@@ -64,7 +65,7 @@ class HeldOutScore:
                 row.setdefault(f"{measure}_{region}", values[measure] and round(values[measure], 6))
         if scores.not_assessed:
             row["not_assessed"] = ", ".join(region for region in scores.regions if region in scores.not_assessed)
-        return row
+        return row | {"patient": scores.patient}
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,7 @@ class _Scoring(Segmenting):
     def end(self, result: Segmentation, carried: Any) -> Row:
         name = result.case.name
         del result.row["seconds"]  # so that a run writes the same files every time
-        written = mask_of(from_nibabel(result.image, name), None, result.task, trust=True, declared=True)
-        predicted = replace(written, note={"row": result.row})
+        predicted = Mask(result.grid_labels, result.grid, result.task, note={"row": result.row})
         scores = MaskPair.of(predicted, self._reference(carried, result.case)).scores(name, rule_for_case(name))
         row: Row = {"case": name, "doubt": result.row["doubt"], "not_assessed": sorted(scores.not_assessed)}
         row["regions"] = {region: measured and asdict(measured) for region, measured in scores.regions.items()}
@@ -110,13 +110,13 @@ class _Scoring(Segmenting):
 
 def mask_name(case: str) -> str:
     """Where a run keeps a held-out case's mask."""
-    return f"{MASKS}/{case}.nii.gz"
+    return f"{HELD_OUT}/{case}.nii.gz"
 
 
 def score_held_out(
     study: Study, settings: Settings, folds: Sequence[Fold], *, with_test: bool
 ) -> tuple[dict[str, Scores], list[Failure]]:
-    """Write the masks and validation.csv, and return the mean scores by split and the cases that could not be scored.
+    """Write the masks, tables and methods, and return the mean scores by split and the cases that failed.
 
     Each fold is scored on its own validation cases, and all of them together on the test cases.
     """
@@ -132,10 +132,15 @@ def score_held_out(
             by_split.setdefault(split, []).extend(scored)
             rows += [score.row(number) for score in scored]
     everyone = [score for scored in by_split.values() for score in scored]
+    outputs, models = study.run.outputs, {storage.name(study.run.folder): [score.scores for score in everyone]}
     if rows:
-        study.run.outputs.write_csv("validation.csv", rows)
+        outputs.write_csv(HELD_OUT_TABLE, rows)
+    write_results(outputs, models)
     if with_test:  # until then, another command may be scoring its own fold
-        _remove_other_masks(study.run, [score.scores.case for score in everyone if score.scores.status != FAILED])
+        # The mask of a case that has failed or left the data would be an earlier model's.
+        current = {mask_name(score.scores.case) for score in everyone if score.scores.status != FAILED}
+        remove_outdated(outputs, HELD_OUT, keep=current)
+        write_methods(outputs, training_methods(study, settings, folds), scoring_methods(models))
     means = {}
     for split, scored in by_split.items():
         if scored[0].dice_before:
@@ -161,15 +166,6 @@ def mean_scores(dice_by_case: Sequence[dict[str, float]]) -> Scores:
 def failures_among(scores: Sequence[HeldOutScore]) -> list[Failure]:
     failed = (score.scores for score in scores if score.scores.status == FAILED)
     return [Failure(case=case.case, message=case.message) for case in failed]
-
-
-def _remove_other_masks(run: Run, cases: Sequence[str]) -> None:
-    """The mask of a case that has failed or left the data would be an earlier model's."""
-    there = {f"{MASKS}/{storage.name(path)}" for path in storage.list_files(run.path(MASKS))}
-    kept = {mask_name(case) for case in cases}
-    for name in there - kept:
-        if name.replace(".omtseg.", ".") not in kept and not run.outputs.is_users(name):
-            run.outputs.remove(name)
 
 
 def _with_scores_before(

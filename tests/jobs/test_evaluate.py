@@ -12,7 +12,7 @@ from omtseg.data.phantoms import write_phantoms
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
 from omtseg.report import figure_name
-from omtseg.storage.tables import read_csv
+from omtseg.storage.tables import read_csv, write_csv
 from tests.real_data import DATA, needs_real_data
 
 # The label of background, oedema, necrosis and enhancing tumour.
@@ -78,9 +78,9 @@ def test_scores_summary_figures_and_report_are_written(study):
     assert {row["rule"] for row in scores} == {"BraTS-MET"}
     summary = row_of(result.summary)
     assert (summary["mean"], summary["median"]) == pytest.approx(((2 + shifted) / 3, 1))
-    assert summary["low"] < summary["mean"] < summary["high"]
+    assert (summary["q1"], summary["low"], summary["high"]) == (pytest.approx((1 + shifted) / 2), None, None)
     assert row_of(table(study, "summary.csv"))["scored"] == "3"
-    assert (study / "out/report.html").read_text().count("data:image/jpeg") == 3
+    assert (study / "out/report.html").read_text().count('<figure class="case"') == 3
 
 
 def test_schemes_and_orientations_are_converted(study):
@@ -161,7 +161,7 @@ def test_two_sets_are_compared_case_by_case(study):
     assert 1 > theirs[0] > theirs[1] > theirs[2] == 0
     dice, hd95 = row_of(result.comparison), row_of(result.comparison, "hd95")
     assert dice["difference"] == pytest.approx(1 - np.mean(theirs), abs=1e-5)
-    assert dice["low"] > 0 > hd95["high"]
+    assert dice["difference"] > 0 > hd95["difference"]
     assert (dice["better"], hd95["better"], hd95["worse"]) == (3, 3, 0)
     assert result.missing == []
     run(study)
@@ -225,12 +225,16 @@ def test_a_users_table_is_never_replaced_or_deleted(study, name, edited):
         assert "private" not in (study / "out/report.html").read_text()
 
 
-def test_results_without_receipts_are_known_by_their_content(study):
+def test_the_first_releases_tables_have_no_receipts_and_are_known_by_their_content(study):
     run(study, against=str(study / "predicted"))
-    shutil.rmtree(study / "out/.omtseg")
+    last_columns = {"scores": "message", "summary": "rule", "comparison": "rule", "differences": "against_status"}
+    tables = {stem: table(study, f"{stem}.csv") for stem in last_columns}
+    shutil.rmtree(study / "out")
+    for stem, rows in tables.items():
+        columns = list(rows[0])
+        write_csv(str(study / f"out/{stem}.csv"), rows, columns[: columns.index(last_columns[stem]) + 1])
     run(study)
-    names = {path.name for path in (study / "out").rglob("*.*") if path.is_file()}
-    assert names == {"scores.csv", "summary.csv", "status.json", "report.html", "a.jpg", "b.jpg", "c.jpg"}
+    assert {path.stem for path in (study / "out").glob("*.csv")} == {"scores", "summary", "table"}
 
 
 def test_a_case_that_kills_its_worker_fails_alone(study, monkeypatch):

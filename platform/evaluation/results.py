@@ -1,0 +1,126 @@
+"""What a paper needs of a set of scores: tables, plots and the paragraph that says how they were made."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from omtseg import storage
+from omtseg.metrics.cases import FAILED, MISSING, CaseScores
+from omtseg.metrics.hausdorff import WORST_HD95_MM
+from omtseg.metrics.statistics import MIN_PATIENTS, RESAMPLES
+from omtseg.metrics.summaries import Models, patients_of, region_names, subsets, summarise_cases
+from omtseg.report.paper_tables import as_latex, as_markdown, comparison_tables, summary_tables
+from omtseg.report.prose import counted, listed
+from omtseg.report.score_plots import score_plots
+from omtseg.storage.markup import one_line
+from omtseg.storage.outputs import OutputFolder
+from omtseg.storage.tables import decode_csv, encode_csv
+
+Row = dict[str, Any]
+
+
+def write_table(outputs: OutputFolder, name: str, rows: Sequence[Row]) -> list[dict[str, str]]:
+    """Write a table and return its cells. With no rows, remove the one that an earlier command may have left."""
+    content = encode_csv([{key: _rounded(key, value) for key, value in row.items()} for row in rows])
+    _write(outputs, name, content if rows else b"")
+    return decode_csv(content, name)
+
+
+def write_results(outputs: OutputFolder, models: Models, comparison: Sequence[Row] = (), by: str = "") -> list[Row]:
+    """Write table.csv, table.md, table.tex and the plots, and return the rows of the first."""
+    parts = list(subsets(models))
+    rows = [
+        {"model": part.model, "split": part.split, "group": part.group} | asdict(summary)
+        for part in parts
+        for summary in summarise_cases(part.cases, part.split)
+    ]
+    tables = summary_tables(write_table(outputs, "table.csv", rows), by)
+    tables += comparison_tables(decode_csv(encode_csv(comparison), "comparison.csv"), next(iter(models)), by)
+    for name, written_as in (("table.md", as_markdown), ("table.tex", as_latex)):
+        _write(outputs, name, written_as(tables).encode() if tables else b"")
+    plots = score_plots(parts) if rows else {}
+    for name, plot in plots.items():
+        outputs.write(name, plot)
+    remove_outdated(outputs, "plots", keep=plots)
+    return rows
+
+
+def remove_outdated(outputs: OutputFolder, folder: str, keep: Collection[str]) -> None:
+    """Remove the results in a subfolder that this command did not make. A user's files stay."""
+    for name in (f"{folder}/{storage.name(path)}" for path in storage.list_files(outputs.path(folder))):
+        is_current = name in keep or re.sub(r"\.omtseg(-\d+)?\.", ".", name) in keep
+        if not is_current and not outputs.is_users(name):
+            outputs.remove(name)
+
+
+def scoring_methods(models: Models, by: str = "") -> str:
+    """How the cases were scored and the models compared, in sentences for a paper. Empty if no case was scored."""
+    first, cases = next(iter(models.values())), [case for scores in models.values() for case in scores]
+    if not first:
+        return ""
+    parts = [part for part in subsets({"": first}) if not part.group]
+    rules = sorted({case.rule for case in first}, key=lambda rule: rule.name)
+    sentences = [
+        f"The masks of {listed([_cases(part.cases, part.split) for part in parts])} were scored on the voxel grids of "
+        f"their references, for {listed(region_names(first))}, by the Dice coefficient and the 95th-percentile "
+        "Hausdorff distance (HD95).",
+        "Both were also computed lesion by lesion, as in the BraTS 2023 challenge ("
+        + "; ".join(
+            f"{rule.name}: {counted(rule.dilation, 'dilation')}, lesions of up to {rule.ignored_mm3:g} mm³ ignored"
+            for rule in rules
+        )
+        + ").",
+        f"A region that was empty in both masks scored Dice 1 and HD95 0 mm; a region empty in only one, a missed "
+        f"lesion and a false lesion scored 0 and {WORST_HD95_MM:g} mm.",
+    ]
+    if missing := sum(case.status == MISSING for case in cases):
+        sentences.append(f"Missing predictions ({missing}) were counted as empty.")
+    if failed := sum(case.status == FAILED for case in cases):
+        sentences.append(f"Predictions that could not be scored ({failed}) were given the worst scores.")
+    for region in region_names(first):
+        if left_out := {case.case for case in cases if region in case.regions and not case.counts_in(region)}:
+            sentences.append(
+                f"{region} was not assessed in {counted(len(left_out), 'case')} that lacked a sequence which it needs; "
+                f"the statistics of {region} leave those out."
+            )
+    if apart := ["split"] * (len(parts) > 1) + [by] * bool(by):
+        sentences.append(f"Results are given by {listed(apart)}.")
+    if max(len(set(patients_of(part.cases))) for part in parts) < MIN_PATIENTS:
+        return " ".join([*sentences, f"With fewer than {MIN_PATIENTS} patients, no interval or test was computed."])
+    sentences.append(
+        f"The 95% confidence intervals of means are percentile bootstrap intervals from {RESAMPLES:,} resamples of the "
+        f"patients, and are given for {MIN_PATIENTS} or more patients."
+    )
+    if len(models) > 1:
+        name, *others = models
+        sentences.append(
+            f"The model {name} was compared with {listed(others)} on the same cases, by the mean paired difference "
+            "with its bootstrap interval and by the two-sided Wilcoxon signed-rank test on each patient's mean "
+            "difference. P-values were adjusted by Holm's method over all models, regions and scores"
+            + (f", and separately over the comparisons within each {by}." if by else ".")
+        )
+    return " ".join(sentences)
+
+
+def write_methods(outputs: OutputFolder, *paragraphs: str) -> None:
+    _write(outputs, "methods.txt", "\n".join(f"{one_line(text)}\n" for text in paragraphs if text).encode())
+
+
+def _cases(cases: Sequence[CaseScores], split: str) -> str:
+    patients = len(set(patients_of(cases)))
+    return counted(len(cases), f"{split} case") + (f" of {counted(patients, 'patient')}" * (patients < len(cases)))
+
+
+def _rounded(column: str, value: Any) -> Any:
+    """To six decimals, or to six digits for a p-value, which must not become 0."""
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.6g}") if column in ("p", "p_holm") else round(value, 6)
+
+
+def _write(outputs: OutputFolder, name: str, content: bytes) -> None:
+    if content:
+        outputs.write(name, content)
+    else:
+        outputs.remove(name)

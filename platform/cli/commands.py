@@ -260,20 +260,28 @@ def measure(
     printing.exit_on_failed(rows, allowed=allow_failures)
 
 
-@command("evaluate masks dataset scores", "evaluate masks dataset scores --against other-masks")
+@command("evaluate masks dataset scores", "evaluate masks cases.csv scores --against other-masks --by site")
 def evaluate(
     predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="A folder of masks.")],
     truth: Annotated[str, Argument(metavar="TRUTH", help="A labelled data set, or a folder of masks.")],
     out: o.Out,
-    against: Annotated[str | None, Option(metavar="PREDICTIONS", help="Compare with these masks.")] = None,
+    against: Annotated[
+        list[str] | None, Option(metavar="PREDICTIONS", help="Compare with these masks. Repeat it for each model.")
+    ] = None,
+    by: Annotated[
+        str | None, Option(metavar="COLUMN", help="Also sum up by this column of the manifest TRUTH.")
+    ] = None,
     rule: Annotated[str | None, Option(help="The lesion-wise rule, such as BraTS-GLI. By default, the id's.")] = None,
     labels: o.Labels = None,
-    prediction_labels: o.Labels = None,
+    prediction_labels: Annotated[
+        list[str] | None,
+        Option(metavar="SCHEME|FILE", help="As --labels, for the predictions: once for all, or once for each folder."),
+    ] = None,
     trust_names: o.TrustNames = False,
 ) -> None:
     """Score masks against references.
 
-    Writes OUT/scores.csv, summary.csv and report.html.
+    Writes OUT/scores.csv, summary.csv and report.html, with tables, plots and methods for a paper.
     """
     from omtseg.jobs.evaluate import evaluate
 
@@ -285,10 +293,11 @@ def evaluate(
         prediction_labels=prediction_labels,
         rule=rule,
         against=against,
+        by=by,
         trust=trust_names,
     )
     printing.evaluation(result)
-    print(f"scores.csv, summary.csv and report.html are in {out}.")
+    print(f"report.html, scores.csv, summary.csv and the tables for a paper are in {out}.")
     printing.exit_on(result.failures)
 
 

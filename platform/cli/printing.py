@@ -115,10 +115,14 @@ def evaluation(result: "Evaluation") -> None:
     shown = ("dice", "hd95", "lesion_dice", "lesion_hd95")
     table(
         (row for row in result.summary if row["metric"] in shown),
-        ("region", "metric", "mean", "median", "low", "high", "scored"),
+        ("region", "metric", "mean", "sd", "median", "low", "high", "cases"),
     )
     if result.comparison:
-        table((row for row in result.comparison if row["metric"] in shown), list(result.comparison[0]))
+        print()
+        table(
+            (row for row in result.comparison if row["metric"] in shown and not row["group"]),
+            ("against", "region", "metric", "difference", "low", "high", "p_holm", "better", "worse", "cases"),
+        )
     for note in result.notes:
         print(note)
 

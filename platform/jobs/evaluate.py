@@ -18,7 +18,7 @@ from omtseg.evaluation.all_cases import MaskFolder, check_permutation, jobs_to_r
 from omtseg.evaluation.cohort import Cohort, held_out_splits, model_names
 from omtseg.evaluation.one_case import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case
 from omtseg.evaluation.results import scoring_methods, write_methods, write_results, write_table
-from omtseg.infer.case_table import read_rows
+from omtseg.infer.case_table import rows_by_case
 from omtseg.metrics.cases import FAILED, MISSING, NOT_ASSESSED, TRAINED_ON, VALIDATION, CaseScores
 from omtseg.metrics.rules import rule_for_case, rule_named
 from omtseg.metrics.summaries import (
@@ -246,7 +246,7 @@ def _find_predictions(
             f"No prediction has the name of a reference: {folder.path} {held}, and the references are "
             f"{_listed(sorted(references))}. Name each prediction <case>.nii.gz."
         )
-    rows = _case_rows(storage.absolute(folder.path))
+    rows = rows_by_case(storage.absolute(folder.path))
     return {case: MaskSource(file, declared=folder.declared, row=rows.get(case)) for case, file in masks.items()}
 
 
@@ -260,16 +260,6 @@ def _find_scans(truth: str, cases: Collection[str], scheme: Task | None) -> dict
         if scans.keys() >= set(cases):
             break
     return scans
-
-
-def _case_rows(folder: str) -> dict[str, Row]:
-    """What the cases.csv of `predict` says of each mask in its folder, by the mask's case."""
-    try:
-        return {row["case"]: row for row in read_rows(folder)}
-    except storage.OutageError:
-        raise
-    except InputError:
-        return {}
 
 
 def _score(jobs: list[CaseJob]) -> dict[str, CaseResult]:

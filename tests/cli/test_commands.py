@@ -102,8 +102,8 @@ def test_a_mistake_is_one_line_and_writes_nothing(omtseg, phantoms, tmp_path):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "evaluate p t OUT --against a --against b",
-        "evaluate p t OUT --against=a --labels msd --against b",
+        "evaluate p t OUT --rule GLI --rule MET",
+        "evaluate p t OUT --by=a --labels msd --by b",
         "train data OUT --fold 0 --fold 1",
         "tune data OUT --space s --early-stopping --no-early-stopping",
     ],

@@ -4,7 +4,7 @@ import json
 
 from omtseg.runs.configuration import Configuration
 
-TINY = {
+SMALL = {
     "omt.size": 16,
     "omt.gammas": [1.75, 1.0],
     "view.copies": 1,
@@ -15,10 +15,18 @@ TINY = {
     "train.device": "cpu",
     "predict.orientations": 2,
     "predict.maps": 1,
-    # The tests of these two switch them on. They add 16 predictions of every validation case.
-    "predict.fit": False,
-    "augment.missing": 0,
 }
+# These parts of the presets would double the time of every run. tests/jobs/test_subsets.py keeps them.
+PLAIN = {
+    "data.scaling": "robust",
+    "network.mirrored": False,
+    "view.false_alarms": 0,
+    "augment.missing": 0,
+    "augment.thick_slices": 0,
+    "augment.contrast": 0,
+    "predict.fit": False,
+}
+TINY = SMALL | PLAIN
 
 
 def tiny(overrides=None, preset="cpu"):

@@ -92,7 +92,7 @@ def apply(settings: Settings, *layers: Mapping[str, Any]) -> Settings:
         for key, value in layer.items():
             if not any(key == name or key.startswith(f"{name}.") for name in known):
                 nearest = difflib.get_close_matches(key, known, n=1)
-                hint = f"Did you mean {nearest[0]}?" if nearest else "docs/settings.md lists them all."
+                hint = f"Did you mean {nearest[0]}?" if nearest else f"The groups of settings are {', '.join(tree)}."
                 raise InputError(f"There is no setting {key}. {hint}")
             *path, last = key.split(".", MAX_YAML_DEPTH)
             branch = tree

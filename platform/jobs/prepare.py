@@ -29,7 +29,7 @@ def prepare(
             settings = with_spacing(settings, cases)
             phases = phases_of(settings, task_of(run, cases, sequences))
             shards = ShardSet.of(run, settings, phases[:1])
-            check_disk(shards, [], cases, 0, status)
+            check_disk(shards, [], cases, 0)
             run.remember(reading)
             remove_damaged(shards.paths(cases, validation=False))
             status.failures += shards.write(cases)

@@ -114,7 +114,7 @@ def train(
         unfinished = [pipeline for pipeline in chosen if pipeline.finished() is None]
         at_once = 1
         if unfinished:
-            unfinished[0].check_disk(sum(not pipeline.has_last_shards() for pipeline in unfinished), status)
+            unfinished[0].check_disk(sum(not pipeline.has_last_shards() for pipeline in unfinished))
             at_once = min(len(unfinished), Workers.of(fitted.train, fitted.train).capacity())
         run.remember(
             reading,

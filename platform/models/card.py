@@ -29,20 +29,22 @@ def model_card(model: ModelDescription, about: str = "") -> str:
         for split, found in model.scores.items()
     ]
     table = _table(["Split", "Cases", *task.region_names], rows)
-    caveat = "Mean Dice on the scans' own grids. Validation cases also chose the checkpoints or the clean-up, so they flatter a little."
+    caveat = "Mean Dice on the scans' own grids. Validation cases flatter a little, as they also guided the training."
     scores = f"{table}\n\n{caveat}" if rows else "None: no case was held out."
     used = [PAPERS[name] for name in (settings.view.name, settings.network.name) if name in PAPERS]
     citations = "\n".join(f"- {source}" for source in ["omtseg, in the version above.", *used])
     origin = f" It was fine-tuned from the model `{training.started_from}`." if training.started_from else ""
+    sequences = "any of " * model.takes_subsets + ", ".join(map(_text, task.sequences))
+    about += "\n" * bool(about)
     return f"""# omtseg model `{model.id}`
 
-Segments brain MRI ({"any of " * model.takes_subsets}{", ".join(map(_text, task.sequences))}), and writes {_text(task.name)} labels.
+Segments brain MRI ({sequences}), and writes {_text(task.name)} labels.
 
     omtseg predict THIS_FOLDER SCANS OUT
 
 {_classes(task)}
 
-{about and about + chr(10)}## Intended use
+{about}## Intended use
 
 Research only, never diagnosis or treatment. Expect lower scores on other scanners, populations,
 tumour types and stages of treatment than it was trained on.

@@ -98,7 +98,7 @@ class Run:
         if listed := [f"{key} was {old} and is now {new}" for key, (old, new) in changes.items()]:
             raise InputError(
                 f"{keeper} keeps the settings that it began with, but {'; '.join(listed)}. "
-                "Leave those out to continue this run, or choose a new RUN folder."
+                "Leave those out to continue this run, and --preset too if it sets them, or choose a new RUN folder."
             )
 
     def begin(self, settings: Settings) -> None:

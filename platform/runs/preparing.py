@@ -19,11 +19,10 @@ from omtseg.models import weights
 from omtseg.models.assembly import Network, loaded
 from omtseg.models.devices import one_thread
 from omtseg.models.phase import Phase
-from omtseg.report import Status
+from omtseg.report.progress import say
 from omtseg.runs.cases.checking import CheckedCase, version_of
 from omtseg.runs.folder import Run
 from omtseg.runs.keys import shards_key
-from omtseg.runs.study import note
 from omtseg.storage.outputs import require_shared
 from omtseg.training import shards
 from omtseg.training.samples import training_rows, validation_rows, variants
@@ -164,16 +163,14 @@ def _map_bytes(phase: Phase) -> int:
     return 7 * min(phase.view.side, MAX_KNOTS) ** 3 if phase.view.uses_gamma else 0
 
 
-def check_disk(
-    first: ShardSet, later: Sequence[Phase], cases: Sequence[CheckedCase], folds: int, status: Status
-) -> None:
+def check_disk(first: ShardSet, later: Sequence[Phase], cases: Sequence[CheckedCase], folds: int) -> None:
     """Refuse unless the missing shards of the `first` phase fit, with those of the `later` ones for `folds` folds."""
     run = first.run
     keys = (first.training_key, first.validation_key)
     written = {storage.name(path) for key in keys for path in storage.list_files(run.shards(key))}
     needed = sum(estimate_bytes(first.phases[0], case) for case in cases if f"{case.key}.parquet" not in written)
     needed += folds * sum(estimate_bytes(phase, case) for phase in later for case in cases)
-    note(status, f"New shards will take up to about {needed / 1e9:.2f} GB. `omtseg clean` removes them afterwards.")
+    say(f"New shards will take up to about {needed / 1e9:.2f} GB. `omtseg clean` removes them afterwards.")
     if (free := storage.free_bytes(run.folder)) is not None and needed > free:
         raise InputError(
             f"The disk of {run.folder} has only {free / 1e9:.2f} GB free, and the shards need {needed / 1e9:.2f} GB. "

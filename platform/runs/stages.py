@@ -20,7 +20,6 @@ from omtseg.errors import InputError, OmtsegError
 from omtseg.models import weights
 from omtseg.models.phase import Phase, phases_of
 from omtseg.models.saved import Member, group_name, ranked
-from omtseg.report import Status
 from omtseg.report.progress import say
 from omtseg.report.watching import Board, Listener, watching
 from omtseg.runs.cases.survey_cache import keep_etag_names, possible_etag_names
@@ -112,10 +111,10 @@ class Pipeline:
             return False
         return not missing_shards(self._shards(earlier).paths(self.study.training(self.fold), validation=False))
 
-    def check_disk(self, folds: int, status: Status) -> None:
+    def check_disk(self, folds: int) -> None:
         """Refuse unless the missing first shards fit, with the later ones of `folds` folds."""
         cases = [*self.study.training(None), *self.study.validation(None)]
-        check_disk(self._shards([]), self.phases[1:], cases, folds, status)
+        check_disk(self._shards([]), self.phases[1:], cases, folds)
 
     def _shards(self, earlier: Sequence[Stage]) -> ShardSet:
         phases = self.phases[: len(earlier) + 1]

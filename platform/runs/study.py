@@ -155,6 +155,7 @@ def open_study(
         earlier=earlier,
         imported=storage.absolute(folds.splits_file) if folds.splits_file else None,
     )
+    sequences = _sequences_to_learn([entries[name] for name in splits.train()], sequences, status)
     task = task_of(run, list(entries.values()), sequences)
     if run.is_of_first_release():
         _note_unlearned_classes(task, list(entries.values()), status)
@@ -173,6 +174,17 @@ def open_study(
     if seen := held_out - len(study.test()) - sum(len(study.validation(fold)) for fold in parts):
         note(status, f"The starting model was trained on {seen} of the held-out cases, so they are not scored.")
     return study
+
+
+def _sequences_to_learn(training: Sequence[CheckedCase], sequences: Sequence[str], status: Status) -> tuple[str, ...]:
+    """Those that some training case has. A network would make nonsense of one that it has never seen."""
+    lacking = {name: [case.files.name for case in training if name not in case.files.scans] for name in sequences}
+    for name, cases in lacking.items():
+        if len(cases) == len(training):
+            note(status, f"No training case has {name}, so the model will not use it.")
+        elif cases:
+            note(status, f"{len(cases)} training case(s), such as {cases[0]}, have no {name}, and are used without it.")
+    return tuple(name for name, cases in lacking.items() if len(cases) < len(training))
 
 
 def task_of(run: Run, cases: Sequence[CheckedCase], sequences: Sequence[str]) -> Task:

@@ -42,6 +42,7 @@ class Progress:
     validations: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
     best_scores: list[list[float]] = field(default_factory=list)  # for each part, best first
+    best_steps: list[list[int]] = field(default_factory=list)  # at which those scores were reached
     skipped_steps: int = 0  # because their gradient was not finite
     skipped_in_a_row: int = 0
     notes: list[str] = field(default_factory=list)  # for the user
@@ -152,13 +153,18 @@ class Trainer:
     def offer(self, scores: Sequence[float]) -> None:
         """Keep each part's present weights if its score is among its best. A tie goes to the later."""
         self._require_finite_weights()
+        progress = self.progress
+        progress.best_steps = progress.best_steps or [[0] * len(ranking) for ranking in progress.best_scores]
         for number, (part, score) in enumerate(zip(self.network.parts, scores, strict=True)):
-            ranking, kept = self.progress.best_scores[number], self.best[number]
+            ranking, steps, kept = progress.best_scores[number], progress.best_steps[number], self.best[number]
             place = sum(earlier > score for earlier in ranking)
             state = part.state_dict(prefix=f"parts.{number}.")
             ranking.insert(place, score)
+            steps.insert(place, progress.step)
             kept.insert(place, {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()})
-            del ranking[self.phase.keep_best :], kept[self.phase.keep_best :]
+            del ranking[self.phase.keep_best :], steps[self.phase.keep_best :], kept[self.phase.keep_best :]
+        for row in progress.history:
+            row["kept"] = any(row["step"] in steps for steps in progress.best_steps)
 
     def notes(self) -> list[str]:
         """What the user should know about this training. A float16 loss scale skips steps as a matter of course."""

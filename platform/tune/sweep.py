@@ -13,7 +13,7 @@ from omtseg.config.stored import hashed_values
 from omtseg.data.find.options import ReadOptions
 from omtseg.errors import Failure, InputError
 from omtseg.models.assembly import check_settings
-from omtseg.report import Status, recording
+from omtseg.report import recording
 from omtseg.report.progress import say
 from omtseg.runs.configuration import Configuration
 from omtseg.runs.folder import PLACEMENT_KEYS, Run
@@ -108,7 +108,7 @@ def tune(
         ledger = Ledger(run, key, plan, settings, study.task.region_names)
         try:
             if ledger.left:
-                _run(ledger, Experiment(study, settings, early_stopping), variants, at_once, status)
+                _run(ledger, Experiment(study, settings, early_stopping), variants, at_once)
         finally:
             ledger.boards.close()
             if ledger.trials:
@@ -139,9 +139,9 @@ def _checked(settings: Settings, plan: Search, configuration: Configuration) -> 
     return variants
 
 
-def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most: int | None, status: Status) -> None:
+def _run(ledger: Ledger, experiment: Experiment, variants: list[Settings], most: int | None) -> None:
     first = experiment.pipeline(ledger.search.propose([]))
-    first.check_disk(int(not first.has_last_shards()), status)
+    first.check_disk(int(not first.has_last_shards()))
     room = min(workers.capacity() for workers in {Workers.of(variant.train, variant.train) for variant in variants})
     at_once = min(room, ledger.left, most or MOST_AT_ONCE)
     say(f"{ledger.left} trial(s) to run by {ledger.search.method} search, {at_once} at a time.")

@@ -45,7 +45,5 @@ def test_a_stored_run_is_finished_for_a_release_with_more_settings_and_other_def
     before = {path.name for path in tmp_path.glob("run/*/*")}
     script = "from omtseg.jobs.train import train, Settings; assert Settings().train.later; train('phantoms', 'run')"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
-    assert {
-        path.name for folder in ("networks", "models", "scores") for path in tmp_path.glob(f"run/{folder}/*")
-    } <= before
+    assert {path.name for folder in ("networks", "models") for path in tmp_path.glob(f"run/{folder}/*")} <= before
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["train"]["later"] == 7

@@ -40,7 +40,9 @@ def test_voting_drops_the_voters_that_disagree_region_by_region():
 
 def test_clean_up_drops_specks_and_little_et_but_never_the_whole_tumour():
     labels = np.array([[[1, 3, 3, 2, 0, 0, 3]]], np.uint8)
-    assert clean_up(labels, GLIOMA, 8.0, PredictSettings(min_et_mm3=17, min_component_mm3=1000)) == 3
+    settings = PredictSettings(min_et_mm3=17, min_component_mm3=1000)
+    removed = clean_up(labels, np.ones((3, *labels.shape), np.float32), GLIOMA, 8.0, settings)
+    assert (removed.pieces, removed.voxels, removed.enhancing_voxels) == (1, 1, 3)
     assert labels.ravel().tolist() == [1, 2, 2, 2, 0, 0, 0]
 
 

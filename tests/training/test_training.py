@@ -158,6 +158,7 @@ def test_a_long_epoch_is_validated_cut_short_and_resumed_by_steps(tmp_path, monk
     assert not train_network(first, batches_from, 16, [None], str(tmp_path / "a"), until=0.5)
     assert train_network(second, batches_from, 16, [None], str(tmp_path / "a"))
     assert [(row["epoch"], row["dice"]) for row in second.progress.history] == [(e, 0.5) for e in (0.25, 0.5, 0.75, 1)]
+    assert [row["kept"] for row in second.progress.history] == [False, True, True, True]
     hurried = trainer(train__max_minutes=1e-6)
     assert train_network(hurried, batches_from, 45_000, [], str(tmp_path / "b"))
     assert (hurried.progress.step, len(hurried.best_weights())) == (2, 1)

@@ -16,8 +16,6 @@ from omtseg.report.saved import Row, number
 TEMPLATES = Path(__file__).with_name("templates")
 # Cells of these columns are names, even where they look like numbers.
 _NAMES = ("case", "trial", "model", "region", "labels", "patient", "time_point", "group")
-# These say why a row needs attention, so they follow its name.
-_REASONS = ("review_reason", "message")
 _STYLES = {
     ("_ml",): ".2f",
     ("_ml_change",): "+.2f",
@@ -71,7 +69,6 @@ def table(
     meanings: Mapping[str, str] | None = None,
     settings: Collection[str] = (),
     anchors: Mapping[str, str] | None = None,
-    reasons_first: bool = True,
 ) -> Section:
     """A table that sorts, filters and explains its columns. Blank columns are dropped, and numbers are rounded.
 
@@ -81,27 +78,25 @@ def table(
         anchors: where each case's name links to.
     """
     names = [name for name in dict.fromkeys(name for row in rows for name in row) if any(row.get(name) for row in rows)]
-    if reasons_first:
-        names[1:] = sorted(names[1:], key=lambda name: _REASONS.index(name) if name in _REASONS else len(_REASONS))
     columns = [
         _column(name, rows, (meanings or {}).get(name) or meaning_of(name), is_setting=name in settings)
         for name in names
     ]
     lines = [
-        ((anchors or {}).get(row.get("case", "")), needs_attention(row), cells)
+        ((anchors or {}).get(row.get("case", "")), _needs_attention(row), cells)
         for row, cells in zip(rows, zip(*(column.cells for column in columns), strict=True), strict=False)
     ]
     return Section(key, title, caption, render("table.html", key=key, title=title, columns=columns, lines=lines))
-
-
-def needs_attention(row: Row) -> bool:
-    return row.get("status") in ("failed", "missing") or row.get("review") == "True"
 
 
 def interval(row: Row, prefix: str = "") -> str:
     """The columns `low` and `high` as words, if they are filled."""
     low, high = number(row.get("low")), number(row.get("high"))
     return "" if low is None or high is None else f"{prefix}{low:.3f} to {high:.3f}"
+
+
+def _needs_attention(row: Row) -> bool:
+    return row.get("status") in ("failed", "missing") or row.get("review") == "True"
 
 
 def _column(name: str, rows: Sequence[Row], meaning: str, *, is_setting: bool) -> _Column:

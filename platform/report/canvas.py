@@ -21,6 +21,7 @@ MIN_PANEL_PX, MAX_PANEL_PX = 128, 208
 # A layer over the scans is this many times finer, so that its lines hide little.
 FINER = 2
 _RINGED_RADIUS_PX = 14  # a piece that is smaller than this on the layer is easy to overlook
+_NUMBER_PX, _CORNERS = 16, np.array([(1, -1), (-1, -1), (1, 1), (-1, 1)])
 _CAPTION_PX, _SHEET_PANELS = 22, 4
 PLANE_NAMES, _SIDES = ("sagittal", "coronal", "axial"), ("AP", "RL", "RL")
 
@@ -83,6 +84,7 @@ class Canvas:
         """Ring the small ones of `pieces`, each given by its box in the plane, and write the numbers beside them."""
         draw, others = ImageDraw.Draw(layer), [other for other in range(3) if other != axis]
         extent_px, shape = np.take(self.extent_px, others), np.take(self.shape, others)
+        taken: list[NDArray[np.float64]] = []
         for number, box in pieces.items():
             shares = 1 - np.array([[span.stop for span in box], [span.start for span in box]]) / shape
             low, high = FINER * ((self.side_px - extent_px) // 2 + shares * extent_px)
@@ -91,10 +93,13 @@ class Canvas:
                 draw.circle(centre.tolist(), radius_px + 6, outline=WHITE)
                 reach = np.full(2, radius_px + 6)
             if numbered:
-                corner = centre + 0.9 * reach * (1, -1)
-                x, y = np.clip(corner + np.array([2, -2]), (0, 14), (layer.width - 18, layer.height)).round().tolist()
-                draw.rectangle(draw.textbbox((x, y), str(number), font(14), "ls", stroke_width=1), BLACK)
-                draw.text((x, y), str(number), WHITE, font(14), "ls")
+                # Beside the first corner of the piece at which it covers no other number.
+                places = (centre + (0.9 * reach + _NUMBER_PX / 2) * signs for signs in _CORNERS)
+                places_px = [np.clip(place, _NUMBER_PX / 2, layer.width - _NUMBER_PX / 2).round() for place in places]
+                free = (place for place in places_px if all(abs(place - other).max() > _NUMBER_PX for other in taken))
+                taken.append(next(free, places_px[0]))
+                draw.rectangle(draw.textbbox(taken[-1].tolist(), str(number), font(14), "mm", stroke_width=1), BLACK)
+                draw.text(taken[-1].tolist(), str(number), WHITE, font(14), "mm")
 
     def _placed(self, values: NDArray[np.uint8], axis: int, scale: int, method: Image.Resampling) -> Image.Image:
         width_px, height_px = (length for other, length in enumerate(self.extent_px) if other != axis)

@@ -12,6 +12,7 @@ from omtseg.report.saved import Row, Saved, grouped, number, numbers
 
 # A longer table makes the page slow to write and to open.
 MAX_CASES, MAX_ROWS = 1000, 3000
+_REASON = "why to look"
 # Of validation.csv's dozens of columns, the page leaves these to the file.
 _MINOR_SCORES = ("sensitivity_", "specificity_", "precision_", "lesion_hd95_", "lesions_", "predicted_ml_", "true_ml_")
 
@@ -87,13 +88,13 @@ def sections(saved: Saved, ranked: Mapping[str, Headline], anchors: Mapping[str,
         else:
             rest = f" This page holds the first {len(shown):,} of {len(by_case):,} cases." * (len(shown) < len(by_case))
         if rows:
-            rows = _worth_showing(key, rows)
+            rows = _as_shown(key, rows)
             whole = caption + (rest and f"{rest} All are in {key}.csv.")
-            yield table(key, title, whole, rows, meanings=_volume_meanings(saved.task), anchors=anchors)
+            yield table(key, title, whole, rows, meanings=_meanings(saved.task), anchors=anchors)
 
 
-def _volume_meanings(task: Task) -> dict[str, str]:
-    meanings = {}
+def _meanings(task: Task) -> dict[str, str]:
+    meanings = {_REASON: "Why the case is flagged or has failed: the file's columns review_reason and message"}
     for region in task.region_names:
         column, since = volume_column(region), "since the patient's previous time point"
         meanings[column] = f"The volume of {region_in_words(region)}, in mL"
@@ -111,13 +112,18 @@ def _remarks(row: Row) -> Iterator[str]:
         yield row["preparation"]
 
 
-def _worth_showing(key: str, rows: list[Row]) -> list[Row]:
-    columns = list(rows[0])
+def _as_shown(key: str, rows: list[Row]) -> list[Row]:
+    """Why a row needs attention follows its name, in one column. Columns that would say little are left out."""
+    left_out = {"case", "review_reason", "message"}
     if key == "validation":
-        columns = [name for name in columns if not name.startswith(_MINOR_SCORES)]
-    if all(row.get("patient") == row.get("case") for row in rows):
-        columns = [name for name in columns if name != "patient"]
-    return [{name: row[name] for name in columns} for row in rows]
+        left_out |= {name for name in rows[0] if name.startswith(_MINOR_SCORES)}
+    if key == "lesions" or not any(row.get("time_point") for row in rows):
+        left_out |= {"patient", "time_point"}
+    return [
+        {"case": row.get("case", ""), _REASON: "; ".join(filter(None, map(row.get, ("review_reason", "message"))))}
+        | {name: cell for name, cell in row.items() if name not in left_out}
+        for row in rows
+    ]
 
 
 def _by_dice(dices: dict[str, float], remark: str) -> tuple[tuple[float, ...], Headline]:

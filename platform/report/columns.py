@@ -23,10 +23,8 @@ _REGIONS = {
 _MEANINGS = {
     **_SCORES,
     "case": "One set of scans. A name that is a link leads to its pictures",
-    "status": "How the case ended. The message says why, where that is not ok",
-    "message": "What went wrong, or a remark",
+    "status": "How the case ended",
     "review": "Whether a check asks that somebody look at this case",
-    "review_reason": "Why somebody should look at this case",
     "doubt": "The model's own guess at its error, from 0 to 1: one minus the Dice that it expects",
     "patient": "Whose scans these are",
     "time_point": "When they were taken, as the data set names it",

@@ -25,6 +25,7 @@ MIN_FIELD_MM = 96.0
 
 _CLASS_OPACITY, _ERROR_OPACITY = 0.3, 0.6
 _PLANE_QUALITY, _SLICE_QUALITY = 85, 75
+_MOST_CLASS_PLANES = 3
 _MOST_NAMED = 6  # lesions in a caption
 
 
@@ -71,6 +72,8 @@ def case_figure(
     tour = Tour.of(painter.pieces)
 
     views = [painter.plane(plane, PLANE_NAMES[plane.axis]) for plane in tour.planes]
+    if truth is None:
+        views += painter.planes_of_unseen_classes(tour.planes)
     if tour.unseen.any():
         views.append(painter.projection(tour.unseen))
     legends = {"": _used(painter.colours, painter.codes(tuple(painter.pieces.voxels)))}
@@ -136,6 +139,17 @@ class _Painter:
             caption += f": lesion{'s' * (len(marked) > 1)} {named}"
         marked.pop(1, None)  # the largest piece needs no pointing out
         return self._drawn(caption, plane.axis, greys, codes, marked)
+
+    def planes_of_unseen_classes(self, planes: list[Plane]) -> list[Drawn]:
+        """A small enhancing focus in a large tumour may lie in none of the `planes`, and yet matter most."""
+        voxels = self.pieces.voxels
+        classes = self.predicted[*voxels]
+        in_planes = np.any([voxels[plane.axis] == plane.level for plane in planes], axis=0)
+        drawn = []
+        for index in np.setdiff1d(classes, classes[in_planes])[:_MOST_CLASS_PLANES]:
+            plane = Plane(AXIAL, int(np.bincount(voxels[AXIAL][classes == index]).argmax()))
+            drawn.append(self.plane(plane, f"axial, with the most {self.task.class_names[index - 1]}"))
+        return drawn
 
     def projection(self, chosen: NDArray[np.bool_]) -> Drawn:
         """The `chosen` voxels of `pieces`, seen from below in the brain's silhouette."""

@@ -58,7 +58,7 @@ def sections(trials: list[Row], best_yaml: str) -> Iterator[Section]:
         settings = swept_settings(trials)
         meanings = _MEANINGS | dict.fromkeys(settings, "A setting that the sweep chose for the trial")
         caption = "The best trial is first."
-        yield table("trials", "Trials", caption, trials, meanings=meanings, settings=settings, reasons_first=False)
+        yield table("trials", "Trials", caption, trials, meanings=meanings, settings=settings)
     if plots := score_plots(trials):
         caption = (
             "Each dot is a finished trial's validation Dice, and the large one is the best. The rings along the "

@@ -99,6 +99,13 @@ def test_a_piece_off_the_three_planes_gets_its_own_under_its_number_in_the_table
     assert [index for index, view in enumerate(picture.slices) if view.overlay] == [1, 2, 3, 10, 11, 12, 13, 14, 20]
 
 
+def test_a_small_enhancing_focus_in_a_large_tumour_is_shown():
+    labels = box(np.s_[20:70, 10:35, 5:18]) + box(np.s_[50:52, 30, 15], 2)
+    view = decode(case_figure(FLAT, SPACING, GLIOMA, labels)).views[3]
+    assert view.caption == "axial, with the most enhancing tumour"
+    assert painted(pixels(view.overlay, "RGBA"), class_colours(GLIOMA)["enhancing tumour"]).any()
+
+
 @pytest.mark.parametrize(
     ("task", "predicted", "true", "name"),
     [

@@ -47,6 +47,37 @@ function turnSlices(slider, event) {
   showSlice(slider);
 }
 
+// A sheet cannot scroll, so a wide table is printed as several, which each repeat its first column.
+function splitForPrint(table) {
+  const SHEET_CHARACTERS = 135, WIDEST = 44, PADDING = 2;
+  const rows = Array.from(table.rows).filter((row) => !row.hidden);
+  const widths = Array.from(rows[0].cells, (heading, column) => {
+    const longest = Math.max(...rows.slice(1).map((row) => row.cells[column].textContent.length));
+    const words = heading.querySelector("wbr") ? heading.textContent.split("_") : [heading.textContent];
+    return PADDING + Math.min(WIDEST, Math.max(longest, ...words.map((word) => word.length + 1)));
+  });
+  const parts = [[0]];
+  for (let column = 1; column < widths.length; column++) {
+    const width = parts.at(-1).reduce((sum, other) => sum + widths[other], widths[column]);
+    if (width > SHEET_CHARACTERS) parts.push([0]);
+    parts.at(-1).push(column);
+  }
+  const printed = Object.assign(document.createElement("div"), { className: "printed" });
+  for (const columns of parts) {
+    const part = printed.appendChild(document.createElement("table"));
+    const head = part.createTHead(), body = part.createTBody();
+    for (const row of rows) {
+      const copy = Object.assign((row === rows[0] ? head : body).insertRow(), { className: row.className });
+      for (const column of columns) {
+        const cell = copy.appendChild(row.cells[column].cloneNode(true));
+        cell.querySelector("button")?.replaceWith(...cell.querySelector("button").childNodes);
+        cell.style.textAlign = "numeric" in rows[0].cells[column].dataset ? "right" : "left";
+      }
+    }
+  }
+  table.parentElement.after(printed);
+}
+
 function each(selector, act) {
   document.querySelectorAll(selector).forEach(act);
 }
@@ -58,4 +89,8 @@ each("input[type=range]", (slider) => {
   slider.addEventListener("input", () => showSlice(slider));
   slider.parentElement.addEventListener("wheel", (event) => turnSlices(slider, event), { passive: false });
 });
-addEventListener("beforeprint", () => each("details", (details) => (details.open = true)));
+addEventListener("beforeprint", () => {
+  each(".printed", (printed) => printed.remove());
+  each(".sortable", splitForPrint);
+  each("details", (details) => (details.open = true));
+});

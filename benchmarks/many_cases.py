@@ -4,9 +4,9 @@ The rows are made up, so no scan is read. Finding the cases and scheduling their
 """
 
 import argparse
+import functools
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -14,18 +14,23 @@ import numpy as np
 
 from benchmarks.measuring import best_seconds, show
 from omtseg.config.schemes import GLIOMA
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.find.files import CaseFiles, Found
+from omtseg.data.phantoms import make_phantom
 from omtseg.infer.case_table import COLUMNS, CaseTable
+from omtseg.infer.lesion_table import LESION_ROWS
+from omtseg.jobs.evaluate import _summarise
 from omtseg.jobs.predict import _predict_folder
 from omtseg.jobs.predict_case import Predicting
 from omtseg.metrics.cases import OK, CaseScores, MeasuredRegion
 from omtseg.metrics.rules import RULES
-from omtseg.metrics.summaries import summarise_cases
 from omtseg.report import figure_name, write_report
+from omtseg.report.figures import case_figure
 from omtseg.report.page import MAX_FIGURES
 from omtseg.storage.outputs import OutputFolder
 
-PICTURE_BYTES = 30_000
+LESIONS_A_CASE = 3
+LESION_FIGURES = ("wt_ml", "tc_ml", "et_ml", "longest_mm", "rano_long_mm", "rano_short_mm", "x_mm", "y_mm", "z_mm")
 
 
 def scored_case(name: str, random: np.random.Generator) -> CaseScores:
@@ -39,9 +44,15 @@ def scored_case(name: str, random: np.random.Generator) -> CaseScores:
     return CaseScores(name, RULES["GLI"], OK, regions)
 
 
+@functools.cache
+def picture() -> bytes:
+    phantom = make_phantom(0, shape=(144, 176, 144), spacing_mm=(1.0, 1.0, 1.0))
+    return case_figure(dict(zip(GLIOMA_SEQUENCES, phantom.image, strict=True)), (1, 1, 1), GLIOMA, phantom.labels)
+
+
 def report(command: str, folder: str, names: Sequence[str], earlier_seconds: float = 0.0) -> None:
     for name in names[:MAX_FIGURES]:
-        OutputFolder(folder).write(figure_name(name), np.random.default_rng(0).bytes(PICTURE_BYTES))
+        OutputFolder(folder).write(figure_name(name), picture())
     show(f"{command}, s", earlier_seconds + best_seconds(lambda: write_report(folder), 1), most=20)
     show("  its report.html, MB", Path(folder, "report.html").stat().st_size / 1e6, most=10)
 
@@ -49,9 +60,9 @@ def report(command: str, folder: str, names: Sequence[str], earlier_seconds: flo
 def evaluation(folder: str, names: Sequence[str]) -> None:
     random, outputs = np.random.default_rng(0), OutputFolder(folder)
     cases = [scored_case(name, random) for name in names]
-    outputs.write_csv("scores.csv", [row for case in cases for row in case.rows()])
-    seconds = best_seconds(lambda: outputs.write_csv("summary.csv", list(map(asdict, summarise_cases(cases)))), 1)
-    report("evaluate: summary and report", folder, names, seconds)
+    status = Mock(notes=[], settings={}, versions={}, task=GLIOMA)
+    seconds = best_seconds(lambda: _summarise(outputs, {"ours": cases}, "", status), 1)
+    report("evaluate: tables, plots and report", folder, names, seconds)
 
 
 def prediction(folder: str, names: Sequence[str]) -> None:
@@ -60,6 +71,9 @@ def prediction(folder: str, names: Sequence[str]) -> None:
     def rows(_job: Predicting, cases: Sequence[CaseFiles], _description: str) -> Iterator[dict[str, object]]:
         for number, files in enumerate(cases):
             about = {"case": files.name, "status": "ok", "message": "", "review": False, "review_reason": ""}
+            about[LESION_ROWS] = [
+                {"lesion": lesion + 1} | dict.fromkeys(LESION_FIGURES, number / 7) for lesion in range(LESIONS_A_CASE)
+            ]
             yield dict.fromkeys(COLUMNS, number / 8) | about | {"input": f"{number:020}", "mask_digest": "0" * 64}
 
     sequences = ("flair", "t1", "t1ce", "t2")

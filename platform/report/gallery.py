@@ -15,7 +15,6 @@ from omtseg.report.picture_file import Picture, View, decode
 from omtseg.report.saved import Saved
 from omtseg.storage.outputs import OutputFolder
 
-MAX_BYTES = 7_000_000
 # However many cases there are, this much is kept for the slices of the first ones.
 SLICES_BYTES = 3_000_000
 _MARKUP_BYTES = 350  # around each view
@@ -29,7 +28,7 @@ class Gallery:
     left_out: int
 
     @classmethod
-    def read(cls, saved: Saved, ranked: Mapping[str, Headline], most: int) -> Self:
+    def read(cls, saved: Saved, ranked: Mapping[str, Headline], most: int, room_bytes: int) -> Self:
         on_disk = {storage.name(path) for path in storage.list_files(storage.join(saved.folder, "figures"))}
         # A failed case's picture would be that of an earlier mask, which may be another patient's.
         rows = [] if saved.rows("scores.csv") else saved.rows("cases.csv")
@@ -44,14 +43,14 @@ class Gallery:
                 unreadable += 1
                 continue
             slices_bytes += _size(picture.slices)
-            if views_bytes + _size(picture.views) + min(slices_bytes, SLICES_BYTES) > MAX_BYTES:
+            if views_bytes + _size(picture.views) + min(slices_bytes, SLICES_BYTES) > room_bytes:
                 break
             views_bytes += _size(picture.views)
             pictures[case] = picture
         total_bytes = views_bytes
         for picture in pictures.values():
             total_bytes += _size(picture.slices)
-            if total_bytes > MAX_BYTES:
+            if total_bytes > room_bytes:
                 picture.slices = []
         shown = [(case, ranked[case], picture) for case, picture in pictures.items()]
         return cls(saved, shown, left_out=len(pictured) - unreadable - len(shown))
@@ -66,12 +65,13 @@ class Gallery:
         count, with_slices = len(self.shown), sum(bool(picture.slices) for _, _, picture in self.shown)
         sentences = [
             "The worst case is first." if has_truth(self.saved) else "The cases are in the order of their table.",
-            "Three planes cross the largest piece of each mask, and further planes show its other pieces.",
-            "Click a plane to enlarge it.",
         ]
+        if any(picture.views[0].kind == "earlier" for _, _, picture in self.shown):
+            sentences.append("A picture with no Overlay switch is from an earlier release, and may lack pieces.")
+        sentences.append("Three planes cross a mask's largest piece, and others the rest. Click one to enlarge it.")
         if with_slices:
             which = "Each case has" if with_slices == count else f"The first {with_slices} have"
-            sentences.append(f"{which} a slider that moves through the slices, as the arrow keys then do.")
+            sentences.append(f"{which} a slider that moves through the slices.")
         if self.left_out:
             sentences.append(f"This page holds {count} of {count + self.left_out:,} pictures. All are in figures/.")
         html = render("gallery.html", cases=self.shown, anchors=self.anchors, earlier_legends=self._earlier_legends())

@@ -15,18 +15,23 @@ from omtseg.report.saved import Row, Saved, number
 from omtseg.storage.outputs import OutputFolder
 
 MAX_FIGURES = 150
+# For the pictures and the plots. The tables with rows for each case have limits of their own.
+MAX_PICTURE_BYTES = 7_000_000
 
 
 def write_report(folder: str) -> str:
     """Rebuild FOLDER/report.html from the files that are saved there, and return its path."""
     saved = Saved(folder)
     ranked, trials = cases.ranked_cases(saved), sweep.ranked_trials(saved)
-    gallery = Gallery.read(saved, ranked, MAX_FIGURES)
     tiles = [*evaluation.tiles(saved), *cases.tiles(saved), *training.tiles(saved), *sweep.tiles(trials)]
-    sections = [
+    summaries = [
         *evaluation.sections(saved),
         *sweep.sections(trials, saved.text("best.yaml")),
         *training.sections(saved, sweep.trial_values(trials)),
+    ]
+    gallery = Gallery.read(saved, ranked, MAX_FIGURES, MAX_PICTURE_BYTES - sum(len(part.html) for part in summaries))
+    sections = [
+        *summaries,
         *cases.sections(saved, ranked, gallery.anchors),
         *change.sections(saved),
         *gallery.sections(),

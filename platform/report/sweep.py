@@ -64,7 +64,7 @@ def sections(trials: list[Row], best_yaml: str) -> Iterator[Section]:
             "Each dot is a finished trial's validation Dice, and the large one is the best. The rings along the "
             "bottom are trials with no score: stopped, failed or still running."
         ) + " The other settings vary from dot to dot too." * (len(plots) > 1)
-        yield Section("swept", "Score by setting", caption, render("score_plots.html", plots=plots))
+        yield Section("swept", "Score by setting", caption, render("sweep_plots.html", plots=plots))
     if best_yaml:
         yield text("best", "Best settings", "These are in best.yaml.", best_yaml, code=True)
 

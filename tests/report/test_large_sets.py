@@ -1,13 +1,17 @@
+import io
 import re
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import stats
 
 from omtseg.infer import case_table
 from omtseg.infer.case_table import CaseTable, Source, read_rows
 from omtseg.metrics import statistics
 from omtseg.report import cases, recording
+from omtseg.report.picture_file import Picture, View, as_text, encode
+from tests.report.stored_results import save
 
 
 @pytest.mark.parametrize("outliers", [1, 4, 300])
@@ -55,3 +59,35 @@ def test_saving_as_cases_finish_writes_a_few_rows_for_each(tmp_path, monkeypatch
         table.save_if_due()
     assert sum(written) <= 3 * 500
     assert len(read_rows(str(tmp_path))) >= 500 * 2 / 3
+
+
+@pytest.mark.parametrize(("room_bytes", "shown", "with_slices"), [(10**7, 9, 9), (4 * 10**5, 9, 1), (2 * 10**5, 3, 1)])
+def test_the_most_doubtful_cases_get_the_room_for_pictures_and_slices(
+    tmp_path, monkeypatch, room_bytes, shown, with_slices
+):
+    monkeypatch.setattr("omtseg.report.page.MAX_PICTURE_BYTES", room_bytes)
+    monkeypatch.setattr("omtseg.report.gallery.SLICES_BYTES", 10**5)
+    figure = encode(sheet(), Picture(views=[view(30_000)], slices=[view(9_000)] * 10))
+    rows = [{"case": f"c{number}", "doubt": number / 10} for number in range(9)]
+    page = save(tmp_path, "predict", {"cases": rows}, pictures={row["case"]: figure for row in rows}).read_text()
+    figures = page.split('<figure class="case"')[1:]
+    assert [re.search(r"<strong>c(\d)", html)[1] for html in figures] == list("876543210"[:shown])
+    assert ['type="range"' in html for html in figures] == [True] * with_slices + [False] * (shown - with_slices)
+    assert sum(len(html.partition("</figure>")[0]) for html in figures) < room_bytes
+    assert (f"{shown} of 9 pictures" in page) == (shown < 9)
+
+
+def test_a_picture_from_an_earlier_release_is_shown_with_the_tasks_legend(tmp_path):
+    page = save(tmp_path, "predict", {"cases": [{"case": "a"}]}, pictures={"a": sheet()}).read_text()
+    assert as_text(sheet()) in page
+    assert "</i>non-enhancing core" in page
+
+
+def sheet():
+    encoded = io.BytesIO()
+    Image.new("RGB", (672, 224)).save(encoded, "JPEG")
+    return encoded.getvalue()
+
+
+def view(size_bytes):
+    return View(size_px=(1, 1), scans="A" * size_bytes)

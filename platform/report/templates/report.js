@@ -49,7 +49,7 @@ function turnSlices(slider, event) {
 
 // A sheet cannot scroll, so a wide table is printed as several, which each repeat its first column.
 function splitForPrint(table) {
-  const SHEET_CHARACTERS = 135, WIDEST = 44, PADDING = 2;
+  const SHEET_CHARACTERS = 150, WIDEST = 44, PADDING = 2;
   const rows = Array.from(table.rows).filter((row) => !row.hidden);
   const widths = Array.from(rows[0].cells, (heading, column) => {
     const longest = Math.max(...rows.slice(1).map((row) => row.cells[column].textContent.length));

@@ -78,10 +78,7 @@ def table(
         anchors: where each case's name links to.
     """
     names = [name for name in dict.fromkeys(name for row in rows for name in row) if any(row.get(name) for row in rows)]
-    columns = [
-        _column(name, rows, (meanings or {}).get(name) or meaning_of(name), is_setting=name in settings)
-        for name in names
-    ]
+    columns = [_column(name, rows, (meanings or {}).get(name), is_setting=name in settings) for name in names]
     lines = [
         ((anchors or {}).get(row.get("case", "")), _needs_attention(row), cells)
         for row, cells in zip(rows, zip(*(column.cells for column in columns), strict=True), strict=False)
@@ -99,9 +96,9 @@ def _needs_attention(row: Row) -> bool:
     return row.get("status") in ("failed", "missing") or row.get("review") == "True"
 
 
-def _column(name: str, rows: Sequence[Row], meaning: str, *, is_setting: bool) -> _Column:
+def _column(name: str, rows: Sequence[Row], meaning: str | None, *, is_setting: bool) -> _Column:
     cells = [row.get(name) or "" for row in rows]
-    filled = list(filter(None, cells))
+    filled, meaning = list(filter(None, cells)), meaning or meaning_of(name, cells)
     values = [value for cell in filled if (value := number(cell)) is not None]
     if name in _NAMES or len(values) < len(filled):
         is_sentence = any(len(cell) > 28 and " " in cell for cell in filled)

@@ -97,7 +97,9 @@ def _meanings(task: Task) -> dict[str, str]:
     meanings = {_REASON: "Why the case is flagged or has failed: the file's columns review_reason and message"}
     for region in task.region_names:
         column, since = volume_column(region), "since the patient's previous time point"
-        meanings[column] = f"The volume of {region_in_words(region)}, in mL"
+        classes = [task.class_names[index - 1] for index in task.indices(region)]
+        parts = f": {', '.join(classes)}" * (len(classes) > 1)
+        meanings[column] = f"The volume in mL of {region_in_words(region)}{parts}"
         meanings[f"{column}_change"] = f"The change in {column} {since}, in mL"
         meanings[f"{column.removesuffix('_ml')}_percent_change"] = f"The change in {column} {since}, in percent"
     return meanings

@@ -1,5 +1,7 @@
 """What each column of the tables means, as the page explains it."""
 
+from collections.abc import Collection
+
 _SCORES = {
     "dice": "Twice the overlap with the reference, over the sum of both volumes: 1 is perfect, and 0 is no overlap",
     "hd95": "95% of each surface lies within this many mm of the other. It is 374 if only one mask is empty",
@@ -15,8 +17,8 @@ _SCORES = {
     "true_ml": "The reference's volume, in mL",
 }
 _REGIONS = {
-    "WT": "the whole tumour, with its oedema",
-    "TC": "the tumour core: enhancing tumour and the core that does not enhance",
+    "WT": "the whole tumour",
+    "TC": "the tumour core",
     "ET": "enhancing tumour",
     "RC": "the resection cavity",
 }
@@ -55,12 +57,13 @@ _MEANINGS = {
     "enlarged_ratio": "How many times the cube magnifies the tumour's share of the brain",
     "labels": "The scheme that gives the mask's values their meaning",
     "trained_on": "Whether the model was trained on these very scans, which flatters its result",
+    "validated_on": "Whether these very scans helped to choose the model's checkpoints, which flatters it a little",
     "model": "The identifier of the model that made the mask",
     "seconds": "From reading the scans to the finished mask",
-    "region": "What was scored. " + "; ".join(f"{name} is {words}" for name, words in _REGIONS.items()),
     "rule": "The BraTS 2023 challenge whose rule defines a lesion",
     "group": "The case's value in the manifest's column by which the scores are grouped",
     "against": "The other set of predictions",
+    "against_status": "How the case ended in the other predictions",
     "split": "Validation cases chose the checkpoints, so their scores run high. Test cases chose nothing",
     "fold": "The fold of cross-validation",
     "cases": "How many cases the row covers",
@@ -78,8 +81,10 @@ _MEANINGS = {
 }
 
 
-def meaning_of(column: str) -> str:
+def meaning_of(column: str, cells: Collection[str] = ()) -> str:
     """A sentence without its full stop. It is empty for a column that omtseg does not write, such as a user's."""
+    if column == "region":
+        return ". ".join(["What was scored", *(f"{name} is {_REGIONS[name]}" for name in _REGIONS if name in cells)])
     if column in _MEANINGS:
         return _MEANINGS[column]
     if column.startswith("before_") and (after := meaning_of(column.removeprefix("before_"))):

@@ -19,10 +19,10 @@ def tiles(saved: Saved) -> list[Tile]:
     found = []
     for split, rows in grouped(saved.rows("validation.csv"), "split").items():
         for region in saved.task.region_names:
-            if dices := numbers(rows, f"dice_{region}"):
-                summary = summarise(dices)
+            if scored := [row for row in rows if numbers([row], f"dice_{region}")]:
+                summary = summarise(numbers(scored, f"dice_{region}"), _patients(scored))
                 bounds = interval({"low": str(summary.low), "high": str(summary.high)}, ", 95% interval ")
-                found.append(Tile(f"{region} Dice, {split}", f"{summary.mean:.3f}", f"{len(dices)} cases{bounds}"))
+                found.append(Tile(f"{region} Dice, {split}", f"{summary.mean:.3f}", f"{len(scored)} cases{bounds}"))
     return found
 
 
@@ -81,6 +81,10 @@ def learning_curves(history: list[Row], ranked_trials: Mapping[str, str], region
     return charts
 
 
+def _patients(rows: list[Row]) -> list[str]:
+    return [row.get("patient") or row.get("case", "") for row in rows]
+
+
 def _is_kept(row: Row) -> bool:
     return row.get("kept") == "True"
 
@@ -115,7 +119,7 @@ def _gains(saved: Saved) -> Iterator[Row]:
             column = f"dice_{region}"
             if paired := [case for case in rows if numbers([case], column) and numbers([case], f"before_{column}")]:
                 before, after = numbers(paired, f"before_{column}"), numbers(paired, column)
-                gain = paired_difference(after, before)
+                gain = paired_difference(after, before, _patients(paired))
                 row = {"split": split, "region": region, "cases": len(paired)}
                 row |= {"dice_before": fmean(before), "dice_after": fmean(after), "gain": gain.mean}
                 row |= {"gain_low": gain.low, "gain_high": gain.high}

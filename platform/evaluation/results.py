@@ -1,6 +1,7 @@
 """What a paper needs of a set of scores: tables, plots and the paragraph that says how they were made."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -60,16 +61,16 @@ def scoring_methods(models: Models, by: str = "") -> str:
     if not first:
         return ""
     parts = [part for part in subsets({"": first}) if not part.group]
-    rules = sorted({case.rule for case in first}, key=lambda rule: rule.name)
+    rules: dict[str, list[str]] = defaultdict(list)
+    for rule in sorted({case.rule for case in first}, key=lambda rule: rule.name):
+        terms = f"{counted(rule.dilation, 'dilation')}, lesions of up to {rule.ignored_mm3:g} mm³ ignored"
+        rules[terms].append(rule.name)
     sentences = [
         f"The masks of {listed([_cases(part.cases, part.split) for part in parts])} were scored on the voxel grids of "
         f"their references, for {listed(region_names(first))}, by the Dice coefficient and the 95th-percentile "
         "Hausdorff distance (HD95).",
         "Both were also computed lesion by lesion, as in the BraTS 2023 challenge ("
-        + "; ".join(
-            f"{rule.name}: {counted(rule.dilation, 'dilation')}, lesions of up to {rule.ignored_mm3:g} mm³ ignored"
-            for rule in rules
-        )
+        + "; ".join(f"{listed(names)}: {terms}" for terms, names in rules.items())
         + ").",
         f"A region that was empty in both masks scored Dice 1 and HD95 0 mm; a region empty in only one, a missed "
         f"lesion and a false lesion scored 0 and {WORST_HD95_MM:g} mm.",

@@ -7,6 +7,7 @@ from omtseg.metrics.cases import NOT_ASSESSED, OK
 from omtseg.metrics.statistics import MIN_PATIENTS
 from omtseg.report.blocks import Section, Tile, interval, render, table
 from omtseg.report.paper_tables import TITLES
+from omtseg.report.prose import counted
 from omtseg.report.saved import Row, Saved, grouped, number
 from omtseg.report.score_plots import agreement_names, distribution_name
 
@@ -39,7 +40,7 @@ def tiles(saved: Saved) -> list[Tile]:
     found = []
     for row in saved.rows("summary.csv"):
         if row.get("metric") == "dice" and (mean := number(row.get("mean"))) is not None:
-            details = [f"{row['cases']} {row['split']} case(s)"] if "cases" in row else []
+            details = [counted(int(row["cases"]), f"{row['split']} case")] if "cases" in row else []
             details += [f"{row['not_assessed']} not assessed"] if number(row.get("not_assessed")) else []
             detail = ", ".join(filter(None, [*details, interval(row, "95% interval ")]))
             found.append(Tile(f"{row.get('region')} Dice", f"{mean:.3f}", detail))
@@ -55,16 +56,18 @@ def sections(saved: Saved) -> list[Section]:
     found = []
     summary = saved.rows("table.csv") or [row for row in saved.rows("summary.csv") if row.get("mean")]
     if summary:
+        rules = dict.fromkeys(rule for names in grouped(summary, "rule") for rule in names.split())
         caption = (
             "Distances are in mm. A missing prediction counts as empty, a failed case has the worst scores, and cases "
             "that a model was trained on are left out. Lesion-wise scores follow the BraTS 2023 rule "
-            f"({', '.join(grouped(summary, 'rule'))})."
+            f"({', '.join(rules)}). Fewer than {MIN_PATIENTS} patients get no interval."
         )
         found.append(table("summary", "Summary", caption, _side_by_side(summary, _SUMMARY), meanings=_MEANINGS))
     if comparison := saved.rows("comparison.csv"):
         caption = (
             "The difference is these predictions minus the others, case by case, so it is better above zero for Dice "
-            "and below zero for a distance. An interval that holds zero shows no lead."
+            "and below zero for a distance. An interval that holds zero shows no lead. Among so many rows, some "
+            "intervals miss zero by chance, and only p_holm allows for that."
         )
         rows = _side_by_side(comparison, (*_COMPARISON, "not_assessed"))
         found.append(table("comparison", "Comparison", caption, rows, meanings=_MEANINGS))
@@ -115,4 +118,4 @@ def _plots(saved: Saved, key: str, title: str, caption: str, names: dict[str, st
         for about, name in names.items()
         if (svg := saved.text(name))
     }
-    return [Section(key, title, caption, render("plots.html", key=key, plots=plots))] if plots else []
+    return [Section(key, title, caption, render("plots.html", plots=plots))] if plots else []

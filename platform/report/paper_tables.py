@@ -1,5 +1,6 @@
 """The rows of table.csv and comparison.csv, worded and rounded as a paper prints them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ TITLES = {
     "hd95": "HD95 (mm)",
     "lesion_hd95": "Lesion-wise HD95 (mm)",
 }
-NOTHING = "–"
+_NOTHING = "–"
+_ROWS_ON_A_PAGE = 36
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def comparison_tables(comparison: Sequence[Row], model: str, by: str) -> list[Pa
     ]
     caption = (
         f"Mean paired difference on the {comparison[0]['split']} cases: {model} minus each other model. CI: bootstrap "
-        f"interval; p: Wilcoxon signed-rank test, before and after Holm's correction{_few(comparison)}."
+        f"interval, uncorrected; p: Wilcoxon signed-rank test, before and after Holm's correction{_few(comparison)}."
     )
     header = [*labels.values(), "Score", "Region", "n", "Difference", "95% CI", "p", "p (Holm)"]
     return [PaperTable(caption + _remarks(comparison), header, rows, len(labels) + 2)]
@@ -87,7 +89,11 @@ def as_markdown(tables: Sequence[PaperTable]) -> str:
 
 
 def as_latex(tables: Sequence[PaperTable]) -> str:
-    floats = (latex_table(t.caption, t.header, _filled(t), text_columns=t.text_columns) for t in tables)
+    floats = (
+        latex_table(table.caption + " Continued." * bool(at), table.header, rows, text_columns=table.text_columns)
+        for table in tables
+        for at, rows in enumerate(itertools.batched(_filled(table), _ROWS_ON_A_PAGE))
+    )
     return "% Needs \\usepackage{booktabs,graphicx}\n" + "\n\n".join(floats) + "\n"
 
 
@@ -97,7 +103,7 @@ def signed(value: float, decimals: int) -> str:
 
 
 def _filled(table: PaperTable) -> list[list[str]]:
-    return [[cell or NOTHING for cell in row] for row in table.rows]
+    return [[cell or _NOTHING for cell in row] for row in table.rows]
 
 
 def _varying(rows: Sequence[Row], headings: dict[str, str]) -> dict[str, str]:

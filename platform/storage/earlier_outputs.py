@@ -18,13 +18,16 @@ _MAX_UNPACKED_BYTES = 1 << 29
 _SCORES = ("dice", "hd95", "lesion_dice", "lesion_hd95")
 _HEADERS = {
     "scores.csv": "case,region,rule,dice,hd95,sensitivity,specificity,lesion_dice,lesion_hd95,lesions_found,"
-    "lesions_missed,lesions_false,precision,predicted_ml,true_ml,status,trained_on,message",
-    "summary.csv": "region,metric,mean,median,low,high,expected,scored,missing,failed,trained_on,rule",
-    "comparison.csv": "region,metric,mean,against_mean,difference,low,high,better,worse,cases,rule",
+    "lesions_missed,lesions_false,precision,predicted_ml,true_ml,status,trained_on,message(,split(,group)?)?",
+    "summary.csv": "region,metric,mean,median,low,high,expected,scored,missing,failed,trained_on,rule"
+    "(,sd,q1,q3,split,cases,patients,not_assessed,worst_case_mean)?",
+    "comparison.csv": "region,metric,mean,against_mean,difference,low,high,better,worse,cases,rule"
+    "(,p,p_holm,not_assessed,against,split,group)?",
     "differences.csv": "case,region,rule,"
     + "".join(f"{score},against_{score},{score}_difference," for score in _SCORES)
-    + "status,against_status",
-    "validation.csv": r"case,fold,split,dice_WT,dice_TC,dice_ET(,(doubt|status|message|before_dice_\w\w))+",
+    + "status,against_status(,against,split)?",
+    "validation.csv": r"case,fold,split,dice_WT,dice_TC,dice_ET(,(doubt|status|message|before_dice_\w\w|not_assessed|"
+    r"patient|(hd95|sensitivity|specificity|precision|lesion_(dice|hd95)|lesions_(found|missed|false)|\w+_ml)_\w\w))+",
     "history.csv": r"(trial,)?fold,network(,(epoch|planned_epochs|step|loss|learning_rate|dice|dice_\w\w|\w*seconds))+",
     "trials.csv": r"trial,status,dice,epochs,([\w.]+,)*dice_WT,dice_TC,dice_ET,message",
 }

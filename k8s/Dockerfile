@@ -3,10 +3,11 @@
 # From the repository root: docker build -f k8s/Dockerfile -t omtseg:0.1.0 .
 FROM python:3.14-slim-bookworm
 
-# KubeRay's health probes call wget. Debian keeps only a package's newest version, so a pin would soon break the build.
+# KubeRay's health probes call wget. torch.compile needs g++, and so does pyjpegls, which has no wheel for this Python.
+# Debian keeps only a package's newest version, so a pin would soon break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends procps wget \
+    && apt-get install --yes --no-install-recommends g++ procps wget \
     && rm -rf /var/lib/apt/lists/*
 
 # No virtual environment: KubeRay starts Ray from a login shell, which resets PATH.

@@ -31,8 +31,11 @@ def start(*, dashboard: bool, card: int | None, **options: Any) -> None:
     # The dashboard puts a socket in TMPDIR too, and workers that are killed leave files there.
     scratch = machine.short_path(machine.temporary_folder(cleanup), cleanup)
     cleanup.callback(ray.shutdown, wait_for_processes=True)  # first, or they would write their files again
+    # What workers cache must outlive the stand-in home.
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     try:
-        with _environment({"HOME": _stand_in_home(Path(folder, "home")), "TMPDIR": scratch, **visible_gpus}):
+        home = _stand_in_home(Path(folder, "home"))
+        with _environment({"HOME": home, "XDG_CACHE_HOME": cache, "TMPDIR": scratch, **visible_gpus}):
             ray.init(
                 address="local",
                 num_cpus=cpus,

@@ -26,6 +26,7 @@ from omtseg.report.figures import case_figure
 from omtseg.storage import StorageError
 
 Row = dict[str, Any]
+REGISTERING_SECONDS = 3.0  # that a DICOM case takes to read, at first
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Segmenting(ABC):
         view, predict = self.description.phases()[-1].view, settings.predict
         passes = self.description.members * predict.checkpoints * predict.orientations * predict.maps
         seconds_each = 0.5 + passes * (0.02 if view.magnifies and view.side <= 64 else 1.0)
+        seconds_each += REGISTERING_SECONDS * any(files.series for files in cases)
         lost = partial(_failed, message=LOST)
         # Even one case must leave a head that has no GPU.
         in_cluster = connection.on_cluster() or (connection.ray_allowed() and connection.connected())
@@ -108,7 +110,7 @@ class Segmenting(ABC):
             raw, brain = read.case.on(segmenter.device)
             inference = Inference.of_tensors(raw, brain, read.case.rest, segmenter.phases, self.description.members)
             segmenter.advance(inference)
-            findings, probabilities = conclude(inference, self.description, self.written)
+            findings, probabilities = conclude(inference, self.description, self.written, read.case.rest.frame)
             wanted = probabilities if self.wants_probabilities() else probabilities[:0]
             in_brain = [region[brain].cpu().numpy() for region in wanted]
         except Exception as error:

@@ -119,12 +119,15 @@ import os, pathlib, ray
 from ray._private import ray_constants
 from omtseg.cluster import connection
 
+users_cache = pathlib.Path.home() / ".cache"
+
 def init(**options):
     assert options["address"] == "local" and not options["include_dashboard"]
     assert not ray_constants.ENABLE_RAY_CLUSTER and os.environ["GLOO_SOCKET_IFNAME"].startswith("lo")
     assert (os.environ["RAY_USAGE_STATS_ENABLED"], os.environ["RAY_USAGE_STATS_REPORT_URL"]) == ("0", "disabled:")
     assert (pathlib.Path.home() / "ray_bootstrap_config.yaml").exists()
     assert (pathlib.Path.home() / "notes").read_text() == "mine"
+    assert os.environ["XDG_CACHE_HOME"] == str(users_cache)
     assert len(options["_temp_dir"]) <= 32 and len(os.environ["TMPDIR"]) <= 32  # both hold sockets
     raise SystemExit(7)
 
@@ -137,6 +140,6 @@ def test_it_is_private_by_default_even_if_ray_was_imported_first(machine):
     """Nothing starts here, since without these settings Ray would reach outside the machine."""
     (machine.home / "ray_bootstrap_config.yaml").unlink()
     (machine.home / "notes").write_text("mine")
-    machine.environment = {k: v for k, v in machine.environment.items() if not k.startswith(("RAY_", "GLOO_"))}
+    machine.environment = {k: v for k, v in machine.environment.items() if not k.startswith(("RAY_", "GLOO_", "XDG_"))}
     machine.start(sys.executable, "-c", DEFAULTS).output(7)
     assert not (machine.home / "ray_bootstrap_config.yaml").exists()

@@ -1,6 +1,7 @@
 """A case in few bytes, for the way between processes. Nothing is lost."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,9 +29,10 @@ class PackedCase:
         )
         return cls(rest, np.packbits(case.brain), tuple(_narrowest(channel[case.brain]) for channel in case.image))
 
-    def first_sequence(self) -> "PackedCase":
-        """All that a picture needs. The case keeps its fingerprint."""
-        return PackedCase(replace(self.rest, modalities=self.rest.modalities[:1]), self.brain_bits, self.sequences[:1])
+    def only(self, names: Sequence[str]) -> "PackedCase":
+        """The case with fewer sequences. It keeps its fingerprint."""
+        sequences = tuple(self.sequences[self.rest.modalities.index(name)] for name in names)
+        return PackedCase(replace(self.rest, modalities=tuple(names)), self.brain_bits, sequences)
 
     def on(self, device: torch.device | str) -> tuple[Tensor, Tensor]:
         """The image (C, I, J, K) and the brain (I, J, K). They are unpacked on `device`, so that less is sent there."""

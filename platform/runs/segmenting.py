@@ -22,7 +22,8 @@ from omtseg.infer.packed_case import PackedCase, spread
 from omtseg.infer.result import Findings, Segmentation, conclude, finish, segmentation_of
 from omtseg.infer.segmenter import Segmenter
 from omtseg.models.saved import ModelDescription, read_members
-from omtseg.report.figures import case_figure
+from omtseg.report.figures import case_figure, pictured_sequences
+from omtseg.report.registration import Registration
 from omtseg.storage import StorageError
 
 Row = dict[str, Any]
@@ -44,7 +45,7 @@ class Segmenting(ABC):
 
     @abstractmethod
     def end(self, result: Segmentation, carried: Any) -> Row:
-        """The case's row. Of the scans, `result.case` may hold only the first."""
+        """The case's row. Of the scans, `result.case` may hold only those of its picture."""
 
     def wants_probabilities(self) -> bool:
         """If not, `end` may be given none, which spares their way back from the GPU."""
@@ -116,7 +117,9 @@ class Segmenting(ABC):
         except Exception as error:
             return _blamed(read.files, error)
         seconds = read.seconds + time.monotonic() - started
-        return _Segmented(replace(read, case=read.case.first_sequence(), seconds=seconds), findings, in_brain)
+        rest = read.case.rest
+        pictured = read.case if rest.registered_to else read.case.only(pictured_sequences(rest.modalities))
+        return _Segmented(replace(read, case=pictured, seconds=seconds), findings, in_brain)
 
     def _write(self, segmented: "_Segmented | Row") -> Row:
         if isinstance(segmented, dict):
@@ -154,13 +157,14 @@ class _Segmented:
 def picture_of(result: Segmentation, truth: Labels | None = None) -> bytes:
     case = result.case
     return case_figure(
-        case.image[0],
+        dict(zip(case.modalities, case.image, strict=True)),
         case.spacing_mm,
         result.task,
         result.labels,
         truth=truth,
         cube=result.cube,
         cube_labels=result.cube_labels,
+        registration=Registration(case.brain, case.registered_to) if case.registered_to else None,
     )
 
 

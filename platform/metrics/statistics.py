@@ -1,5 +1,6 @@
 """Summaries with bootstrap intervals, and paired tests. The scans of one patient count as one observation."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ RESAMPLES = 10_000
 # A few values show too little of their distribution, above all its rare failures, for a bootstrap to mean much.
 MIN_PATIENTS = 10
 # Resamples are drawn this many at a time, which bounds the memory for large studies.
-_BATCH = 500
+_BATCH = 100
 MAX_DRAWN_SINGLY = 5000
 _BINS = 128
 
@@ -87,14 +88,21 @@ def _by_patient(values: ArrayLike, patients: Sequence[str] | None) -> tuple[NDAr
 
 def _resampled_means(sums: NDArray[np.float64], counts: NDArray[np.float64]) -> NDArray[np.float64]:
     """Σ sums / Σ counts over each resample of the patients."""
-    random, size = np.random.default_rng(0), sums.size
-    if size > MAX_DRAWN_SINGLY:
+    if sums.size > MAX_DRAWN_SINGLY:
         # For so many patients the ratio is as good as linear, which makes it a plain mean of these values.
         mean = sums.sum() / counts.sum()
-        return _binned_means(np.sort(mean + (sums - mean * counts) / counts.mean()), random)
-    one_each = counts.max() == 1
-    batches = (random.integers(size, size=(_BATCH, size)) for _ in range(RESAMPLES // _BATCH))
-    return np.concatenate([sums[drawn].sum(1) / (size if one_each else counts[drawn].sum(1)) for drawn in batches])
+        return _binned_means(np.sort(mean + (sums - mean * counts) / counts.mean()), np.random.default_rng(0))
+    columns = np.stack([sums, counts], axis=1)
+    totals = np.concatenate([batch.astype(float) @ columns for batch in _times_drawn(sums.size)])
+    return totals[:, 0] / totals[:, 1]
+
+
+@functools.lru_cache(maxsize=1)
+def _times_drawn(patients: int) -> list[NDArray[np.uint8]]:
+    """How often each resample draws each patient, in batches (_BATCH, patients). A table's rows share these draws."""
+    random, starts = np.random.default_rng(0), np.arange(_BATCH)[:, None] * patients
+    batches = (starts + random.integers(patients, size=(_BATCH, patients)) for _ in range(RESAMPLES // _BATCH))
+    return [np.bincount(drawn.ravel(), minlength=drawn.size).astype(np.uint8).reshape(drawn.shape) for drawn in batches]
 
 
 def _binned_means(sample: NDArray[np.float64], random: np.random.Generator) -> NDArray[np.float64]:

@@ -8,4 +8,4 @@ from omtseg.errors import InputError
 def require_clinical(module: str, what: str) -> None:
     """Raise InputError with the install command if `module`, which `what` needs, is missing."""
     if find_spec(module) is None:
-        raise InputError(f"{what} needs the clinical extra. Install it with: pip install 'omtseg[clinical]'")
+        raise InputError(f"{what} needs the clinical extra. In omtseg's source folder, run: pip install '.[clinical]'")

@@ -56,7 +56,8 @@ _SERIAL = re.compile(r"\d+|(?!sri|mni)[a-z]+\d{2,}|(?:p|pt|pat|patient|case|sub|
 _BIDS = re.compile(r"(sub-[^\W_]+)(_ses-[^\W_]+)?((?:_[^\W_]+-[^\W_]+)*)_([^\W_]+)", re.IGNORECASE)
 _VISIT = re.compile(
     rf"(?:ses|session|visit|timepoint|tp|week|month|follow{GAP}?up){GAP}?\d+|ses-\w+|baseline|follow{GAP}?up"
-    rf"|week-\d{{3}}-\d|(?:pre|post){GAP}?op|(?:19|20)\d\d-?[01]\d-?[0-3]\d",
+    rf"|week-\d{{3}}-\d|(?:pre|post){GAP}?op|(?:19|20)\d\d-?[01]\d-?[0-3]\d"
+    r"|(?:recurrence|relapse|progression)\d?",
     re.IGNORECASE,
 )
 _UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]')

@@ -52,6 +52,7 @@ def tell_contrast(acquisitions: Sequence[Acquisition], verdicts: Sequence[Verdic
     tagged = any(acquisitions[at].has_agent for at in acquired)
     after = [at for at in known if known[at].sequence == "t1ce"]
     before = [at for at in weighted if at in known and at not in after]
+    has_t1ce = any(at == other or times[other] < times[at] for at in weighted for other in after)
     for at in weighted:
         if at in known:
             continue
@@ -59,7 +60,7 @@ def tell_contrast(acquisitions: Sequence[Acquisition], verdicts: Sequence[Verdic
             known[at] = Verdict("t1ce", f"acquired after series {times[earlier[0]][1]}, which has contrast")
         elif tagged and not acquisitions[at].has_agent:
             known[at] = Verdict("t1", "it names no contrast agent, and others do")
-        elif any(times[at] < times[other] for other in before) or set(after) & set(weighted):
+        elif any(times[at] < times[other] for other in before) or has_t1ce:
             known[at] = Verdict("t1", "acquired before any series that has contrast")
     if left := [at for at in weighted if at not in known]:
         repeats = _repeats([*before, *left], acquisitions, times, acquired, tagged=tagged)

@@ -20,6 +20,7 @@ from omtseg.storage import OutageError
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+SIGNATURE_BYTES = 132
 START_BYTES = 1 << 15  # holds most headers up to the pixel spacing
 
 _IMAGE_TYPE, _CLASS, _INSTANCE, _PATIENT, _ECHO_TIME = 0x00080008, 0x00080016, 0x00080018, 0x00100020, 0x00180081
@@ -92,7 +93,9 @@ class Header:
 
 def looks_like_dicom(start: bytes) -> bool:
     """Whether a file has DICOM's signature, or starts with one of its first tags, as old files do."""
-    return start[128:132] == b"DICM" or bool(re.match(rb"[\x02\x08]\x00[\x00\x01\x02\x05\x08\x12\x16]\x00", start))
+    return start[128:SIGNATURE_BYTES] == b"DICM" or bool(
+        re.match(rb"[\x02\x08]\x00[\x00\x01\x02\x05\x08\x12\x16]\x00", start)
+    )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from omtseg.data.find.dicom.headers import Slice
 from omtseg.data.images.nifti import MAX_VOXELS
 
+LEAST_SLICES = 3  # with fewer, nothing shows whether some are missing
 _SAME_PLACE_MM = 0.02
 _SAME_DIRECTION = 0.002  # between direction cosines, which are rounded in the files
 _UNEVEN = 0.1  # of the distance between slices
@@ -50,8 +51,8 @@ def stack_of(slices: Sequence[Slice]) -> Stack:
     if places < len(slices):
         volumes = -(-len(slices) // int(places))
         return Stack(files, shape, volumes=volumes, fault=f"is 4D, with up to {volumes} images at one position")
-    if places == 1:
-        return Stack(files, shape, fault="is a single slice")
+    if places < LEAST_SLICES:
+        return Stack(files, shape, fault="is a single slice" if places == 1 else f"has only {places} slices")
     return Stack(
         tuple(dict.fromkeys(slices[index].file for index in order)),
         shape,

@@ -1,6 +1,7 @@
 """Sort DICOM files into series, and series into studies with names."""
 
 import itertools
+import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from omtseg import storage
 from omtseg.data.find.dicom import identity, sources
 from omtseg.data.find.dicom.headers import (
+    SIGNATURE_BYTES,
     START_BYTES,
     Header,
     Slice,
@@ -91,8 +93,9 @@ def _read_scans(source: sources.Source, files: list[str], archive: str | None, f
     starts = zip(files, source.each(start_of, files), strict=True)
     leading = []
     for file, start in starts:  # so that the libraries are needed only if there is DICOM
-        leading.append((file, start if start is None or looks_like_dicom(start) else b""))
-        if leading[-1][1]:
+        leading.append((file, start and start[:SIGNATURE_BYTES]))
+        if start and looks_like_dicom(start):
+            leading[-1] = file, start
             break
     else:
         return []
@@ -102,7 +105,7 @@ def _read_scans(source: sources.Source, files: list[str], archive: str | None, f
         for file, start in itertools.chain(leading, starts):
             try:
                 if not (start and looks_like_dicom(start)):
-                    lost[storage.parent(file)] += start is None or is_called_dicom(file)
+                    lost[storage.parent(file)] += is_called_dicom(file) or (not start and _is_numbered(file))
                 elif read := read_slices(source, file, start):
                     for frame, one in enumerate(read[1]):  # a copy of a file counts once
                         by_series[read[0]].setdefault((one.instance or file, frame, one.position, one.variant), one)
@@ -129,6 +132,11 @@ def _read_scans(source: sources.Source, files: list[str], archive: str | None, f
 
 def is_called_dicom(file: str) -> bool:
     return file.lower().endswith((".dcm", ".ima", ".dicom"))
+
+
+def _is_numbered(file: str) -> bool:
+    """Whether a file that is empty or cannot be opened is named as slices are: IM0042, or by a UID."""
+    return bool(re.search(r"\d[^./]*\Z", file.rpartition("/")[2]))
 
 
 def _folders(slices: Iterable[Slice]) -> set[str]:

@@ -113,8 +113,8 @@ def _view(settings: Settings, phases: Sequence[Phase]) -> list[str]:
     if view.name == "omt":
         gammas = listed([f"{gamma:g}" for gamma in sorted(omt.gammas)])
         sentences.append(
-            f"The exponent γ of the transport's density was {gammas} in the main network's training, and "
-            f"{omt.predict_gamma:g} in prediction."
+            f"The parameter γ, which sets how strongly the map magnifies, was {gammas} in the main network's training, "
+            f"and {omt.predict_gamma:g} in prediction."
         )
     return sentences
 

@@ -82,7 +82,7 @@ def series_datasets(voxels=VOXELS, affine=AFFINE, *, enhanced=False, **tags):
             for part in (orientation, measures, positions[index]):
                 for element in part:
                     dataset.add_new(element.tag, element.VR, element.value)
-        dataset.PixelData = (frames if enhanced else frames[index]).tobytes()
+        dataset.add_new("PixelData", "OW", (frames if enhanced else frames[index]).tobytes())
         dataset.file_meta = FileMetaDataset()
         dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
         datasets.append(dataset)

@@ -111,8 +111,11 @@ def test_patients_and_visits_stay_apart_without_their_names(tmp_path):
     for born in ("19500101", "19510101"):
         visit(PatientID="7", PatientBirthDate=born)
         visit(PatientID="", PatientBirthDate=born)
+    for number, name in enumerate(("Ames^Ann", "Boyd^Bo")):
+        visit(PatientID="8", PatientName=name, StudyInstanceUID=f"1.3.{number}")
+    visit(PatientID="P0418", PatientName="Hansen^Wilhelmina", StudyDate="20250101")
     cases = find(tmp_path, partial=True).cases
-    assert len({files.name for files in cases}) == 10 and len({files.patient for files in cases}) == 7
+    assert len({files.name for files in cases}) == 13 and len({files.patient for files in cases}) == 9
     assert [(files.name, files.visit.name) for files in cases if files.patient == "P0417"] == [
         (CASE, "20240131"),
         ("P0417_20240601", "20240601T0900"),

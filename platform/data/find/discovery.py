@@ -67,10 +67,13 @@ def find_cases(
         return manifest_cases(data, request)
     folder = Folder(data, request)
     found = _image_cases(folder, request)
-    if not found.cases and (
-        (dicom := sort_dicom(folder.root, folder.listing)).studies or (dicom.problems and not found.problems)
-    ):
-        return dicom_cases(dicom, request)
+    if not found.cases:
+        dicom = sort_dicom(folder.root, folder.listing)
+        if dicom.studies or (dicom.problems and not found.problems):
+            found = dicom_cases(dicom, request)
+            if count := sum(len(paths) for group in folder.groups for paths in group.files.values()):
+                found.notes.append(f"{count} image file(s) beside the DICOM are not used. List labels in a manifest.")
+            return found
     if not found.cases and not found.problems:
         if folder.predicted:
             raise InputError(f"{data} holds only masks that omtseg predicted. Give the folder of the scans.")

@@ -115,7 +115,7 @@ def manifest_cases(path: str, request: Request) -> Found:
 
 def manifest_labels(path: str, request: Request) -> dict[str, tuple[str, Task | None]]:
     """Each labelled case's label file and scheme."""
-    labelled = [row for row in _read_rows(path, request) if names.LABEL in row.cells]
+    labelled = [row for row in _read_rows(path, request, names_only=True) if names.LABEL in row.cells]
     for row in labelled:
         if row.fault:
             raise InputError(f"{path}, line {row.line}: {row.fault}")
@@ -229,7 +229,7 @@ def _scheme(row: _Row) -> Task | None:
     return releases.implied_scheme("/".join(label.split("/")[-2:]), label)
 
 
-def _read_rows(path: str, request: Request) -> list[_Row]:
+def _read_rows(path: str, request: Request, *, names_only: bool = False) -> list[_Row]:
     @cache
     def task_of(cell: str) -> Task:
         return task_named(_resolve(path, cell) if is_path(cell) else cell)
@@ -238,7 +238,8 @@ def _read_rows(path: str, request: Request) -> list[_Row]:
     rows = [_resolved(path, replace(row, further=further), task_of) for row in _read_table(path, further)]
     if not rows:
         raise InputError(f"{path} lists no cases. Add one row for each case below the header.")
-    rows = _with_dicom(rows)
+    if not (names_only and all("case" in row.cells for row in rows)):
+        rows = _with_dicom(rows)
     ids = [_case_id(row) for row in rows]
     repeats = Counter(ids)
     for at, (row, (folders, case)) in enumerate(zip(rows, ids, strict=True)):

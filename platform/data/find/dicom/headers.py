@@ -12,7 +12,7 @@ from datetime import date
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omtseg.data.extra import require_clinical
-from omtseg.data.find.dicom.sources import MAX_FILE_BYTES, Source
+from omtseg.data.find.dicom.sources import Source
 from omtseg.data.images.nifti import COPY_AGAIN
 from omtseg.errors import InputError
 from omtseg.storage import OutageError
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 SIGNATURE_BYTES = 132
 START_BYTES = 1 << 15  # holds most headers up to the pixel spacing
+MAX_START_BYTES = 1 << 23
+MAX_HEADER_BYTES = 1 << 27  # that of an enhanced file describes every frame
 
 _IMAGE_TYPE, _CLASS, _INSTANCE, _PATIENT, _ECHO_TIME = 0x00080008, 0x00080016, 0x00080018, 0x00100020, 0x00180081
 _STUDY, _SERIES, _NUMBER, _POSITION, _ORIENTATION = 0x0020000D, 0x0020000E, 0x00200011, 0x00200032, 0x00200037
@@ -235,7 +237,7 @@ def _read_up_to(
         return passed
 
     while True:
-        is_all = len(start) < limit or limit >= MAX_FILE_BYTES
+        is_all = len(start) < limit or limit >= (MAX_START_BYTES if tags else MAX_HEADER_BYTES)
         with suppress(*([] if is_all else [Exception])):  # a header that is cut short fails in many ways
             dataset = read_partial(io.BytesIO(start), is_past, force=True, specific_tags=tags and list(tags))  # type: ignore[arg-type]
             if passed or is_all:

@@ -50,15 +50,14 @@ def name_patients(studies: Sequence[Header]) -> list[str]:
 
     The hash is of the UID of the patient's first study. One of a name could be undone by trying names.
     """
-    births = defaultdict(set)
+    with_id = defaultdict(set)
     for study in studies:
-        births[study.person.id].add(study.person.birth_date)
+        with_id[study.person.id].add((study.person.birth_date, frozenset(words_of(study.person.name).split())))
     own: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for index, study in enumerate(studies):
         person = study.person
         if not _PLACEHOLDER.fullmatch(person.id):
-            # Two sites can give one number to two people.
-            own["id", person.id, person.birth_date if len(births[person.id] - {""}) > 1 else ""].append(index)
+            own["id", person.id, *_distinction(person, with_id[person.id])].append(index)
         elif not _PLACEHOLDER.fullmatch(person.name):
             own["name", words_of(person.name), person.birth_date].append(index)
         else:
@@ -81,6 +80,14 @@ def name_patients(studies: Sequence[Header]) -> list[str]:
         for index in indices:
             patients[index] = name
     return patients
+
+
+def _distinction(person: Person, with_id: set[tuple[str, frozenset[str]]]) -> tuple[str, str]:
+    """What tells the people apart to whom two sites gave one ID. A name that changed in part is still one person's."""
+    births = {born for born, _ in with_id if born}
+    spellings = [words for _, words in with_id if words]
+    are_strangers = bool(spellings) and not frozenset.intersection(*spellings)
+    return person.birth_date if len(births) > 1 else "", words_of(person.name) if are_strangers else ""
 
 
 def chronologically(study: Header) -> tuple[int, float, str]:

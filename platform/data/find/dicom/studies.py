@@ -60,8 +60,6 @@ class Sorted:
 def sort_dicom(root: str, files: Iterable[str]) -> Sorted:
     """The studies among the `files` below `root`, whatever their names. Zips are looked into."""
     paths = [path for path in files if layout.visible_parts(root, path) and not image_stem(path)]
-    if len(paths) > MAX_FILES:
-        raise InputError(f"There are over {MAX_FILES:,} files, the limit for a DICOM folder. Give a part of it.")
     found = Sorted()
     loose = [path for path in paths if not sources.is_zip(path)]
     scans = _read_scans(sources.Source(), loose, None, found)
@@ -72,7 +70,7 @@ def sort_dicom(root: str, files: Iterable[str]) -> Sorted:
                 assert source.archive
                 members = (name for name in source.archive.namelist() if not name.endswith("/"))
                 visible = [name for name in members if layout.visible_parts("", name.removeprefix("./"))]
-                scans += _read_scans(source, visible[:MAX_FILES], archive, found)
+                scans += _read_scans(source, visible, archive, found)
         except storage.OutageError:
             raise
         except InputError as error:
@@ -82,6 +80,9 @@ def sort_dicom(root: str, files: Iterable[str]) -> Sorted:
 
 
 def _read_scans(source: sources.Source, files: list[str], archive: str | None, found: Sorted) -> list[Scan]:
+    if len(files) > MAX_FILES:
+        raise InputError(f"There are over {MAX_FILES:,} files, the limit for a search for DICOM. Give a part of them.")
+
     def start_of(file: str) -> bytes | None:
         try:
             return source.read(file, START_BYTES)
@@ -157,11 +158,12 @@ def _stacks(slices: list[Slice]) -> list[Stack]:
 
 
 def _named(scans: list[Scan]) -> list[Study]:
-    by_study: dict[tuple[str, str], dict[object, Scan]] = defaultdict(dict)
+    by_study: dict[object, dict[object, Scan]] = defaultdict(dict)
     for scan in scans:
         # A zip beside its unpacked folder holds the same series again.
         same = (scan.header.series_uid, scan.header.acquisition, replace(scan.stack, files=()))
-        by_study[scan.header.person.id, scan.header.study_uid].setdefault(same, scan)
+        person = scan.header.person
+        by_study[person.id or person.name, scan.header.study_uid, scan.header.study_date].setdefault(same, scan)
     groups = sorted(
         (list(study.values()) for study in by_study.values()), key=lambda own: identity.chronologically(own[0].header)
     )

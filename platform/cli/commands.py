@@ -195,6 +195,9 @@ def predict(
     t1: o.Scan = None,
     t1ce: o.Scan = None,
     t2: o.Scan = None,
+    brain: Annotated[
+        str | None, Option(metavar="FILE", help="Your own brain mask, for named scans with a skull.")
+    ] = None,
     overrides: o.Overrides = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     probabilities: Annotated[bool, Option("--probabilities", help="Also write each region's probability.")] = False,
@@ -211,7 +214,8 @@ def predict(
 
     For one case, you may name its files in place of DATA. A model's other sequences have options too, such as --adc.
     """
-    model, data, out = split_predict_arguments(arguments, {"flair": flair, "t1": t1, "t1ce": t1ce, "t2": t2})
+    named = {"flair": flair, "t1": t1, "t1ce": t1ce, "t2": t2, "brain": brain}
+    model, data, out = split_predict_arguments(arguments, named)
 
     from omtseg import storage
     from omtseg.config.layers import parse_overrides

@@ -39,7 +39,7 @@ class Origin:
         last_seen = earlier.last_seen if earlier else {}
         unchanged = last_seen.get("input") if etag and etag == last_seen.get("etag") else None
         content = unchanged or content_key(files, with_label=False)
-        return cls(content, key_of(files.scan_paths), etag, " ".join(map(key_of, files.scan_paths)))
+        return cls(content, key_of(_places(files)), etag, " ".join(map(key_of, _places(files))))
 
     @property
     def noted(self) -> dict[str, str]:
@@ -54,7 +54,7 @@ class Origin:
     @staticmethod
     def is_unchanged(files: CaseFiles, last_seen: Mapping[str, str | None]) -> bool:
         """Whether the scans are where and as they were, as far as that shows without a download."""
-        if last_seen.get("source") != key_of(files.scan_paths):
+        if last_seen.get("source") != key_of(_places(files)):
             return False
         if etag := etag_key(files, with_label=False):
             return etag == last_seen.get("etag")
@@ -160,6 +160,16 @@ class EarlierMask:
             return row | {"message": message, "review": True, "review_reason": "the edited labels cannot be read"}
         message = "The mask has been edited, so it was left alone. The volumes are those of the edited mask."
         return row | mask_row(mask) | {"message": message}
+
+
+def _places(files: CaseFiles) -> list[str]:
+    """Where each scan lies. A DICOM series' own name does not say, and two sites may well give the same."""
+    return [
+        storage.join(series.archive or storage.parent(min(series.files)), path)
+        if (series := files.series.get(path))
+        else path
+        for path in files.scan_paths
+    ]
 
 
 def is_made_from(path: str, files: CaseFiles) -> bool:

@@ -15,7 +15,14 @@ from omtseg.storage.outputs import OutputFolder, require_folder_name
 
 TRAINING_PHANTOMS = 24
 TEST_PHANTOMS = 6
-SETTINGS = {"omt.size": 32, "network.widths": [8, 16, 32, 64], "view.copies": 1, "net0.epochs": 25, "train.epochs": 30}
+SETTINGS = {
+    "omt.size": 32,
+    "network.widths": [8, 16, 32, 64],
+    "view.copies": 1,
+    "net0.epochs": 25,
+    "train.epochs": 30,
+    "predict.subset_cases": 0,
+}
 
 
 def demo(out: str) -> Evaluation:

@@ -85,10 +85,9 @@ def measure(masks: str, out: str, *, scans: str | None = None, reading: ReadOpti
 
 def _require_own_folder(out: str) -> None:
     """The tables and the report would take the place of another command's."""
-    with suppress(ValueError, AttributeError):
-        command = json.loads(OutputFolder(out).read("status.json") or b"{}").get("command", "measure")
-        if command != "measure":
-            raise InputError(f"{out} holds the results of `omtseg {command}`. Choose another OUT.")
+    command = json.loads(OutputFolder(out).read("status.json") or b"{}").get("command", "measure")
+    if command != "measure":
+        raise InputError(f"{out} holds the results of `omtseg {command}`. Choose another OUT.")
 
 
 def _find_scans(data: str, reading: ReadOptions, masks: Mapping[str, MaskFile]) -> dict[str, CaseFiles]:

@@ -97,9 +97,16 @@ def predict(
         return _predict_file(job, find(), source)
     require_folder_name(out, remedy="Masks are compressed: end OUT in .nii.gz for one case's mask, or name a folder.")
     table = CaseTable(out)  # refuses somebody else's cases.csv before anything is written beside it
-    with recording(out, "predict", {"model": description.id, **settings.model_dump(mode="json")}) as status:
+    record = recording(out, "predict", {"model": description.id, **settings.model_dump(mode="json")})
+    try:
+        found = find()
+    except InputError as error:
+        with suppress(InputError), record:
+            raise InputError(_without_paths(str(error), source, out)) from None
+        raise
+    with record as status:
         status.task = job.written
-        return _predict_folder(job, find(), source, table, status)
+        return _predict_folder(job, found, source, table, status)
 
 
 def _arguments(paths: Sequence[Any], named: Mapping[str, Any]) -> tuple[str, Scans, str]:
@@ -137,7 +144,7 @@ def _predict_file(job: Predicting, found: Found, data: str) -> list[Row]:
 def _predict_folder(job: Predicting, found: Found, data: str, table: CaseTable, status: Status) -> list[Row]:
     _protect_inputs(job, found.cases)
     by_name = {files.name: files for files in found.cases}
-    has_dicom = any(files.series for files in found.cases)
+    may_be_dicom = not found.cases or bool(found.series) or any(files.series for files in found.cases)
     rows: dict[str, Row] = {}
     sources: dict[str, Source] = {}
 
@@ -151,7 +158,9 @@ def _predict_folder(job: Predicting, found: Found, data: str, table: CaseTable, 
             mask_digest=row.pop("mask_digest", None),
             visit=visit_cells(files) if files else {},
         )
-        sources[name] = source.without_paths() if has_dicom else source
+        sources[name] = source.without_paths() if may_be_dicom else source
+        if row.get("message") and (files.series if files else found.series):
+            row["message"] = _without_paths(row["message"], data, job.out)
         rows[name] = row
         table.add(row, sources[name], replaced_another_case=row.pop("replaced_another_case", False))
 
@@ -179,6 +188,13 @@ def _predict_folder(job: Predicting, found: Found, data: str, table: CaseTable, 
         )
         logging.getLogger(__name__).warning(status.notes[-1])
     return [rows[name] for name in sorted(rows)]
+
+
+def _without_paths(message: str, data: str, out: str) -> str:
+    """A folder of DICOM is often named after its patient, and OUT may lie within it."""
+    for path, name in sorted([(data, "DATA"), (out, "OUT")], reverse=True):
+        message = message.replace(path, name) if "/" in path else message
+    return message
 
 
 def _write_colour_tables(job: Predicting) -> None:
@@ -250,7 +266,7 @@ def _protect_inputs(job: Predicting, cases: Sequence[CaseFiles]) -> None:
 
     masks = {real(job.mask_path(files.name)) for files in cases}
     for files in cases:
-        for path in filter(None, [*files.scan_paths, files.label]):
+        for path in filter(None, [*files.scan_paths, files.label, files.brain]):
             if real(path) in masks and not _is_our_mask(path, edited_too=not job.overwrite):
                 raise InputError(f"A mask would replace {path}, which is one of the input files. Choose another OUT.")
 

@@ -1,6 +1,7 @@
 """A predicted mask never passes for the truth, or for the mask of other scans."""
 
 import gzip
+import shlex
 import shutil
 
 import deflate
@@ -9,9 +10,11 @@ import pytest
 
 from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
+from omtseg.data.images import nifti
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
+from omtseg.jobs.measure import measure
 from omtseg.jobs.predict import predict
 from omtseg.storage.tables import read_csv, write_csv
 from tests.jobs.test_predict import edit_with_itk, edit_with_nibabel, erase_a_little, saved_rows, voxels_of
@@ -186,3 +189,51 @@ def test_named_files_of_several_patients_add_up_in_one_folder(run_predict, tmp_p
     run_predict(first)
     assert {case: row["wt_ml"] for case, row in saved_rows(tmp_path).items()} == expected
     assert not (tmp_path / "out/removed_cases.csv").exists()
+
+
+def lesions(folder="out"):
+    return [(row["case"], row["wt_ml"], row["side"], row["confidence"]) for row in read_csv(f"{folder}/lesions.csv")]
+
+
+def test_lesions_follow_their_masks_and_measure_agrees(run_predict, tmp_path):
+    first = lesions()
+    assert [row[:2] for row in first] == [(case, row["wt_ml"]) for case, row in saved_rows(tmp_path).items()]
+    assert all(side and 0.5 < float(confidence) <= 1 for *_, side, confidence in first)
+    run_predict("b")  # another p1, which fails
+    assert lesions() == first[1:]
+    (tmp_path / "out/lesions.csv").unlink()
+    run_predict("a")
+    assert lesions() == first
+
+    def add_a_piece(voxels):
+        voxels[:2, :2, :2] = 2
+        return voxels
+
+    edit_with_itk("out/p1.nii.gz", add_a_piece)
+    assert run_predict("a")["p1"]["lesions"] == 2
+    assert [row[:2] for row in lesions()] == [first[0][:2], ("p1", "0.216"), first[1][:2]]
+    assert lesions()[0] == (*first[0][:3], "")
+    measure("out", "measured")
+    assert lesions("measured") == lesions()
+    assert [row | {"message": ""} for row in read_csv("out/cases.csv")] == read_csv("measured/cases.csv")
+
+
+def test_a_mask_from_before_lesions_were_noted_gets_them_on_a_rerun(run_predict, tmp_path):
+    first, file = lesions(), nifti.read("out/p1.nii.gz")
+    note = {key: value for key, value in file.note()[0].items() if key not in ("lesions", "brain_centre_mm", "files")}
+    (tmp_path / "out/p1.nii.gz").write_bytes(nifti.encode(file.stored[..., 0], file.header, note))
+    shutil.rmtree("out/.omtseg")
+    (tmp_path / "out/lesions.csv").unlink()
+    assert run_predict("a")["p1"]["reused"]
+    assert lesions() == [(*first[0][:2], "", ""), first[1]]
+
+
+def test_the_colour_tables_name_each_value_of_the_masks(predicted_once):
+    def entries(name):
+        lines = (predicted_once / "out" / name).read_text().splitlines()
+        return {int(line.split()[0]): shlex.split(line)[1:] for line in lines if not line.startswith("#")}
+
+    slicer, itk_snap = entries("colours-3d-slicer.ctbl"), entries("colours-itk-snap.txt")
+    assert set(slicer) == set(itk_snap) == set(np.unique(voxels_of(predicted_once / "out/p1.nii.gz")))
+    assert slicer[3] == ["enhancing_tumour", "255", "209", "70", "255"]
+    assert itk_snap[3] == ["255", "209", "70", "1", "1", "1", "enhancing tumour"]

@@ -4,14 +4,18 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK
+import torch
 
 from omtseg import storage
+from omtseg.config import layers
 from omtseg.data.case import read_case
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.phantoms import make_phantom, write_phantom
 from omtseg.errors import InputError
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
+from omtseg.models.assembly import loaded
+from omtseg.models.saved import read_description
 from omtseg.storage.tables import read_csv, write_csv
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
@@ -72,6 +76,29 @@ def test_a_rerun_does_only_new_and_changed_cases(run_predict, tmp_path):
     assert [(r["case"], float(r["wt_ml"])) for r in read_csv(str(tmp_path / "out/cases.csv"))] == [
         (name, row["wt_ml"]) for name, row in second.items()
     ]
+
+
+def test_a_case_that_loses_or_gains_a_sequence_is_predicted_again(trained_run, tmp_path, monkeypatch):
+    model = shutil.copytree(trained_run / "model", tmp_path / "model")
+    description = read_description(str(model))
+    settings = layers.apply(description.settings, {"augment.missing": 0.5})
+    storage.write_json(str(model / "model.json"), description.model_copy(update={"settings": settings}).model_dump())
+
+    def with_unused_inputs(phase, state, device):
+        """Such a model is also told which sequences it has. The tiny one's weights take no notice."""
+        wider = {key: torch.cat([value, 0 * value], 1) for key, value in state.items() if value.shape[1:2] == (4,)}
+        return loaded(phase, state | wider, device)
+
+    monkeypatch.setattr("omtseg.infer.segmenter.loaded", with_unused_inputs)
+    monkeypatch.setattr("omtseg.models.included.FOLDER", str(model))
+    write_phantom(str(tmp_path / "a"), make_phantom(50))
+    t1ce, aside = tmp_path / "a/a_t1ce.nii.gz", tmp_path / "aside"
+    for has_t1ce in (False, True, False):
+        aside.rename(t1ce) if has_t1ce else t1ce.rename(aside)
+        (row,) = predict(tmp_path / "a", out=tmp_path / "out")
+        saved, lesion = saved_rows(tmp_path)["a"], read_csv(str(tmp_path / "out/lesions.csv"))[0]
+        assert (row["status"], row.get("reused"), saved["not_assessed"]) == ("ok", None, "" if has_t1ce else "ET")
+        assert {"t1ce" in saved["sequences"], bool(saved["et_ml"]), bool(lesion["et_ml"])} == {has_t1ce}
 
 
 def test_one_bad_case_is_named_and_the_rest_finish(run_predict, tmp_path):
@@ -260,6 +287,7 @@ def test_a_mask_that_another_predict_wrote_meanwhile_stays(
     assert all(storage.read_bytes(f"{out}/{name}") == content for name, content in quick.items())
     saved = [(row["case"], row["status"], bool(row["wt_ml"])) for row in read_csv(f"{out}/cases.csv")]
     assert saved == [("a", "failed", False), ("b", "ok", True)]
+    assert {row["case"] for row in read_csv(f"{out}/lesions.csv")} == {"b"}
 
 
 def test_scans_that_move_or_are_uploaded_again_keep_their_masks(trained_run, tmp_path, s3_bucket, monkeypatch):  # noqa: F811

@@ -13,6 +13,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from omtseg.data.extra import CLINICAL
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -61,6 +63,10 @@ def test_every_imported_package_is_declared():
     others = modules - sys.stdlib_module_names - {"omtseg"}
     imported = {canonicalize_name(providers[module][0]) for module in others}
     assert declared(extras=()).keys() <= imported <= declared().keys()
+
+
+def test_the_install_command_names_the_whole_clinical_extra():
+    assert set(CLINICAL) == declared().keys() - declared(extras=()).keys()
 
 
 def test_the_tested_versions_are_admitted_and_no_other_release_of_ray():

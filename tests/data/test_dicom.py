@@ -249,7 +249,7 @@ def test_a_series_may_be_named_by_its_folder_or_by_one_file(study, tmp_path):
 
 def test_scans_in_other_formats_come_first_and_need_no_extra(copy, monkeypatch):
     monkeypatch.setattr(extra, "find_spec", lambda name: None if name == "pydicom" else importlib.util.find_spec(name))
-    with pytest.raises(InputError, match=r"pip install '\.\[clinical\]'"):
+    with pytest.raises(InputError, match="pip install dcm2niix"):
         find_cases(str(copy))
     for name in ("p1_flair.nii.gz", "p1_brainmask.nii.gz", "1.dcm"):
         (copy / name).touch()

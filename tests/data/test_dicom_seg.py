@@ -77,6 +77,18 @@ def test_an_empty_mask_is_written_and_one_on_another_grid_is_not(tmp_path):
             encode_dicom_seg(series, TASK, labels, affine)
 
 
+def test_a_corrected_mask_says_so_and_only_the_same_mask_has_the_same_uid(tmp_path):
+    write_series(tmp_path, "t1ce")
+    first, again, other, corrected = (
+        pydicom.dcmread(io.BytesIO(encode_dicom_seg(series_in(tmp_path), TASK, labels, AFFINE, corrected=by_hand)))
+        for labels, by_hand in ((LABELS, False), (LABELS, False), (LABELS // 2, False), (LABELS, True))
+    )
+    assert first.SOPInstanceUID == again.SOPInstanceUID
+    assert len({one.SOPInstanceUID for one in (first, other, corrected)}) == 3
+    assert corrected.SegmentSequence[0].SegmentAlgorithmType == "SEMIAUTOMATIC"
+    assert "corrected" in corrected.SeriesDescription
+
+
 @needs_real_data
 @pytest.mark.parametrize(
     "folder", ["dicom-study", "dicom-forms/enhanced-philips", "dicom-forms/compressed-j2k", "dicom-forms/classic-ge"]

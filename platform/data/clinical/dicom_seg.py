@@ -1,5 +1,6 @@
 """A mask as a DICOM-SEG, which a PACS or a viewer lays over the series that it refers to."""
 
+import hashlib
 import io
 import itertools
 from importlib.metadata import version
@@ -15,12 +16,12 @@ from omtseg.data.find.dicom import sources
 from omtseg.data.find.dicom.headers import frame_places, quietly, read_header
 from omtseg.data.find.files import Series
 from omtseg.errors import InputError
+from omtseg.storage.keys import key_of
 
 if TYPE_CHECKING:
     from highdicom.seg import SegmentDescription
     from pydicom import Dataset
 
-DESCRIPTION = "omtseg: automatic, for research use only"
 SERIES_NUMBER_OFFSET = 9000  # added to the source's, so that viewers list the mask after the scans
 
 _ABNORMAL = ("49755003", "SCT", "Morphologically Abnormal Structure")
@@ -44,18 +45,25 @@ _OFF_GRID_VOXELS = 0.25
 
 
 def encode_dicom_seg(
-    series: Series, task: Task, labels: NDArray[np.uint8], affine: NDArray[np.float64], *, model: str = ""
+    series: Series,
+    task: Task,
+    labels: NDArray[np.uint8],
+    affine: NDArray[np.float64],
+    *,
+    model: str = "",
+    corrected: bool = False,
 ) -> bytes:
     """A BINARY DICOM-SEG with a segment for each class that the model predicts. It keeps the patient's tags.
 
     `labels` are (I, J, K) class indices on the grid of `series`, in any order and direction of the axes, and `affine`
-    takes their voxels to RAS in mm. `model` is recorded with each segment.
+    takes their voxels to RAS in mm. `model` is recorded with each segment. A mask that a person has `corrected`
+    is marked as semi-automatic. The UIDs follow from the arguments, so a PACS that gets one mask twice keeps one.
     """
     require_clinical("highdicom", "Writing DICOM-SEG")
     try:
         with quietly(), sources.opened(series.archive) as source:
             images = list(source.each(lambda file: read_header(source, file), series.files))
-            return _encode(images, task, _in_frames(labels, affine, images), model)
+            return _encode(images, task, _in_frames(labels, affine, images), model, corrected=corrected)
     except (storage.OutageError, MemoryError):
         raise
     except InputError as error:
@@ -96,31 +104,42 @@ def _in_frames(labels: NDArray[np.uint8], affine: NDArray[np.float64], images: l
     raise InputError("the mask does not lie on its grid.")
 
 
-def _encode(images: list["Dataset"], task: Task, frames: NDArray[np.uint8], model: str) -> bytes:
+def _encode(images: list["Dataset"], task: Task, frames: NDArray[np.uint8], model: str, *, corrected: bool) -> bytes:
     import highdicom
+    from pydicom.uid import generate_uid
 
     _complete(images)
     predicted = [index for index, name in enumerate(task.class_names, 1) if name not in task.absent]
     segment_of_index = np.zeros(len(task.classes) + 1, np.uint8)
     segment_of_index[predicted] = range(1, len(predicted) + 1)
+    how = "automatic, then corrected" if corrected else "automatic"
+    content = key_of(
+        [image.SOPInstanceUID for image in images],
+        task,
+        hashlib.sha256(frames).hexdigest(),
+        model,
+        how,
+        version("omtseg"),
+    )
     segmentation = highdicom.seg.Segmentation(
         source_images=images,
         pixel_array=segment_of_index[frames],
         segmentation_type="BINARY",
         segment_descriptions=[
-            _segment(number, task.classes[index - 1], model) for number, index in enumerate(predicted, 1)
+            _segment(number, task.classes[index - 1], model, corrected=corrected)
+            for number, index in enumerate(predicted, 1)
         ],
-        series_instance_uid=highdicom.UID(),
+        series_instance_uid=generate_uid(entropy_srcs=[content, "series"]),
         series_number=SERIES_NUMBER_OFFSET + int(images[0].get("SeriesNumber") or 0) % 1_000_000,
-        sop_instance_uid=highdicom.UID(),
+        sop_instance_uid=generate_uid(entropy_srcs=[content, "instance"]),
         instance_number=1,
         manufacturer="omtseg",
         manufacturer_model_name="omtseg",
         software_versions=version("omtseg"),
         device_serial_number="0",
-        series_description=DESCRIPTION,
+        series_description=f"omtseg: {how}, for research use only",
         content_label="RESEARCH",
-        content_description="Automatic segmentation. Not for clinical use.",
+        content_description="Not for clinical use",
         specific_character_set="ISO_IR 192",
     )
     segmentation.ContentQualification = "RESEARCH"
@@ -150,7 +169,7 @@ def _complete(images: list["Dataset"]) -> None:
             image.SliceThickness = f"{np.linalg.norm(ends[1] - ends[0]) / (len(images) - 1):.6g}"
 
 
-def _segment(number: int, kind: LabelClass, model: str) -> "SegmentDescription":
+def _segment(number: int, kind: LabelClass, model: str, *, corrected: bool) -> "SegmentDescription":
     import highdicom
     from pydicom.sr.coding import Code
 
@@ -160,7 +179,7 @@ def _segment(number: int, kind: LabelClass, model: str) -> "SegmentDescription":
         segment_label=_text(kind.name),
         segmented_property_category=Code(*_ABNORMAL),
         segmented_property_type=Code(*_CODES.get(kind.tissue, _LESION)),
-        algorithm_type="AUTOMATIC",
+        algorithm_type="SEMIAUTOMATIC" if corrected else "AUTOMATIC",
         algorithm_identification=highdicom.AlgorithmIdentificationSequence(
             "omtseg", Code(*_NETWORK), version("omtseg"), parameters=parameters
         ),

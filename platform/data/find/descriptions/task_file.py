@@ -60,7 +60,7 @@ def _read_task(path: str) -> Task:
     try:
         return _task(_keyed(content, _KEYS, "the top level"))
     except ValueError as error:
-        raise InputError(f"In {path}, {error}. Correct the file: docs/labels.md has examples.") from None
+        raise InputError(f"In {path}, {error}. Correct the file.") from None
 
 
 def _task_of_dataset_json(content: Mapping[str, Any], path: str) -> Task:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +14,20 @@ from omtseg import storage
 from omtseg.config.schemes import SCHEMES
 from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_order
 from omtseg.config.task import Task
-from omtseg.data import anatomy, images
+from omtseg.data import anatomy
 from omtseg.data.find.files import CaseFiles
-from omtseg.data.images import nifti, placing
 from omtseg.data.images.frame import Frame, Grid
-from omtseg.data.images.resolution import WORKING_MM, block_labels
+from omtseg.data.images.resolution import WORKING_MM
 from omtseg.data.images.sequence import Cut, cut, in_range
 from omtseg.data.labels import Labels, count_classes, in_task, looks_binary, to_classes
-from omtseg.data.masks import label_values, stated_scheme
+from omtseg.data.masks import stated_scheme
+from omtseg.data.opening import OwnBrain, read_file, read_own_brain, read_sequences, with_series_opened
+from omtseg.data.placed_label import PlacedLabel, moved_label
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import Box
+
+if TYPE_CHECKING:
+    from omtseg.data.clinical.preparation import Preparation
 
 __all__ = ["Case", "add_labels", "read_case", "relabelled"]
 
@@ -36,7 +40,7 @@ class Case:
     name: str
     modalities: tuple[str, ...]
     image: NDArray[np.float32]  # (C, I, J, K) raw intensities, zero outside the brain
-    brain: NDArray[np.bool_]  # (I, J, K): where any sequence differs from its background
+    brain: NDArray[np.bool_]  # (I, J, K): where any sequence differs from its background, or what was found in a head
     spacing_mm: tuple[float, float, float]  # of these arrays; the files' is `frame.grid.spacing_mm`
     frame: Frame
     task: Task | None = None  # of `labels`, unless they are empty and nothing names it
@@ -46,11 +50,13 @@ class Case:
     review_reasons: tuple[str, ...] = ()  # what the checks of the scans found doubtful
     label_review_reasons: tuple[str, ...] = ()  # kept apart, so that a label never shapes a prediction's row
     fine_fingerprint: str | None = None  # where `image` is averaged, and so no longer gives the scan's fingerprint
+    preparation: "Preparation | None" = None  # where the scans had to be registered or stripped
+    label_affine: NDArray[np.float64] | None = None  # then from the label file's RAS indices to the mm of `frame`
 
     @property
     def registered_to(self) -> str | None:
         """The sequence on whose grid the mask lies, if the scans had to be registered or stripped."""
-        return None
+        return self.preparation.reference if self.preparation else None
 
 
 def read_case(
@@ -63,19 +69,17 @@ def read_case(
 ) -> Case:
     """Raises InputError for every fault that this case shows. The label file is opened only `with_labels`.
 
-    Scans much finer than `working_mm` are averaged down to about that size. With 0 they never are. Scans that are
-    `surveyed` have passed the checks by anatomy before, and get no `review_reasons`.
+    Scans that have the skull on, lie on different grids or do not align are registered and stripped first. Scans much
+    finer than `working_mm` are averaged down to about that size. With 0 they never are. Scans that are `surveyed`
+    have passed the checks by anatomy before, and get no `review_reasons`.
     """
     with _naming(files):
-        case = _assemble(files, modalities, working_mm)
+        files = with_series_opened(files, modalities)
+        case, findings = _as_needed(files, modalities, working_mm, only_curable=surveyed)
         if not surveyed:
             _check_distinct(case, files)
-            paths = {modality: files.scans[modality] for modality in modalities}
-            stated = _states_size(case.frame.grid)
-            reasons = anatomy.check_scans(
-                case.image, case.brain, case.spacing_mm, paths, trust=files.trust, size_stated=stated
-            )
-            case = replace(case, review_reasons=reasons)
+            reasons = anatomy.refuse_or_flag(findings, files.scans, trust=files.trust)
+            case = replace(case, review_reasons=(*case.review_reasons, *reasons))
     return add_labels(case, files) if with_labels else case
 
 
@@ -116,51 +120,90 @@ def _naming(files: CaseFiles) -> Iterator[None]:
         ) from None
 
 
-def _read_scans(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Iterator[tuple[Cut, NDArray[Any]]]:
-    """One at a time: each file's memory is then reused for the next, which is quicker than asking for more."""
-    if missing := [modality for modality in modalities if modality not in files.scans]:
-        raise InputError(f"there is no {' or '.join(missing)} scan beside {files.scan_paths[0]}. Add the missing file.")
-    first = min(modalities, key=sequence_order)
-    path = files.scan_paths[0]
-    may_be_large = len(files.channels or ()) > 1 and path.lower().endswith(".nii.gz") and path not in files.twins
-    if files.channels and may_be_large and (volumes := nifti.read_volumes(path, len(files.channels))):
-        cuts = {
-            channel: cut(volume, 0, working_mm, identify=channel == first)
-            for channel, volume in zip(files.channels, volumes, strict=True)
-            if channel in modalities
-        }
-        yield from map(cuts.pop, modalities)
-    elif files.channels:
-        file = _read_file(files, path, len(files.channels))
-        for modality in modalities:
-            yield cut(file, files.channels.index(modality), working_mm, identify=modality == first)
-    else:
-        for modality in modalities:
-            yield cut(_read_file(files, files.scans[modality], 1), 0, working_mm, identify=modality == first)
+def _as_needed(
+    files: CaseFiles, modalities: Sequence[str], working_mm: float, *, only_curable: bool
+) -> tuple[Case, list[anatomy.Finding]]:
+    """The case, with no more done to it than it needs, and what the checks then find."""
 
-
-def _read_file(files: CaseFiles, path: str, volumes: int, scheme: Task | None = None) -> nifti.Nifti:
-    file = files.opened.get(path) or images.read(path, scheme)
-    if file.stored.shape[3] != volumes:
-        raise InputError(
-            f"{path} holds {file.stored.shape[3]} volume(s), not {volumes}. Name each file after its one sequence, "
-            "or list a 4D file's sequences in order with --channels flair,t1,t1ce,t2."
+    def checked(case: Case) -> tuple[Case, list[anatomy.Finding]]:
+        if only_curable and case.preparation and case.preparation.brain_found_in:
+            return case, []
+        stated = _states_size(case.frame.grid)
+        arrays = case.modalities, case.image, case.brain, case.spacing_mm
+        return case, anatomy.scan_findings(
+            *arrays,
+            size_stated=stated,
+            file_spacing_mm=case.preparation and case.frame.grid.spacing_mm,
+            only_curable=only_curable,
         )
-    if path in files.twins:
-        twin = images.read(files.twins[path])
-        if not np.array_equal(file.scaled(file.stored), twin.scaled(twin.stored), equal_nan=True):
-            raise InputError(f"{path} and {twin.path} differ, so it is unclear which is meant. Remove one.")
-    return file
+
+    def cures(findings: list[anatomy.Finding]) -> set[str]:
+        return {finding.cure for finding in findings if finding.cure}
+
+    own_brain = read_own_brain(files)
+    as_given = None if own_brain else _assemble(files, modalities, working_mm)
+    findings = checked(as_given)[1] if as_given else []
+    if as_given and not cures(findings):
+        return as_given, findings
+    has_skull = "stripping" in cures(findings)
+    case = _prepared(files, modalities, working_mm, own_brain, has_skull=has_skull)
+    assert case.preparation is not None
+    if as_given and not has_skull and not any(case.preparation.moved_mm.values()):
+        return as_given, findings
+    case, findings = checked(case)
+    if "stripping" in cures(findings) and not (own_brain or (case.preparation and case.preparation.brain_found_in)):
+        # A small head shows its skull only in several sequences together.
+        case, findings = checked(_prepared(files, modalities, working_mm, None, has_skull=True))
+    return case, [_uncured(finding) for finding in findings]
 
 
-def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Case:
-    scans: list[Cut] = []
-    for scan, stored in _read_scans(files, modalities, working_mm):
+def _uncured(finding: anatomy.Finding) -> anatomy.Finding:
+    if finding.cure == "registration":
+        return replace(finding, reason=f"the registration is poor, as {finding.reason}")
+    if finding.cure == "stripping":
+        return replace(finding, reason="the brain mask is implausible: it still holds some skull", clear=False)
+    return finding
+
+
+def _prepared(
+    files: CaseFiles, modalities: Sequence[str], working_mm: float, own_brain: OwnBrain | None, *, has_skull: bool
+) -> Case:
+    from omtseg.data.clinical.preparation import prepare  # only such scans pay for importing SciPy
+    from omtseg.data.clinical.raw_scan import RawScan
+
+    scans = {
+        modality: RawScan.of(file, volume, working_mm, has_skull=has_skull or own_brain is not None)
+        for modality, file, volume in read_sequences(files, modalities)
+    }
+    prepared = prepare({modality: scans[modality] for modality in modalities}, own_brain, working_mm)
+    return Case(
+        name=files.name,
+        modalities=tuple(modalities),
+        image=prepared.image,
+        brain=prepared.brain,
+        spacing_mm=prepared.frame.spacing_mm,
+        frame=prepared.frame,
+        review_reasons=prepared.preparation.review_reasons,
+        fine_fingerprint=scans[min(modalities, key=sequence_order)].fingerprint,
+        preparation=prepared.preparation,
+    )
+
+
+def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Case | None:
+    """The scans as they are, or None if they are plainly raw."""
+    scans: dict[int, Cut] = {}
+    first = min(modalities, key=sequence_order)
+    for modality, file, volume in read_sequences(files, modalities):
+        grid = Grid.of(file)
+        if modality in GLIOMA_SEQUENCES and anatomy.is_head(grid.to_ras(file.stored[..., volume]), grid.spacing_mm):
+            return None
+        scan, stored = cut(file, volume, working_mm, identify=modality == first)
+        del file
         if not scans:
             frame, box = scan.frame, scan.frame.box
             image, brain = np.zeros((len(modalities), *stored.shape), np.float32), np.zeros(stored.shape, bool)
         elif not frame.grid.matches(scan.frame.grid) or frame.steps != scan.frame.steps:
-            raise _different_grids(files, modalities)
+            return None
         growth = [
             (max(old.start - new.start, 0), max(new.stop - old.stop, 0))
             for old, new in zip(box, scan.frame.box, strict=True)
@@ -171,10 +214,11 @@ def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) ->
         within = _relative(scan.frame.box, box)
         brain[within] |= stored != scan.background
         with in_range(scan.frame.grid.path):
-            image[len(scans)][within] = stored
-        scans.append(scan)
+            image[modalities.index(modality)][within] = stored
+        scans[modalities.index(modality)] = scan
         del stored
-    for channel, scan in zip(image, scans, strict=True):
+    for index, channel in enumerate(image):
+        scan = scans[index]
         if (scan.background, scan.slope, scan.intercept) != (0, 1, 0):
             with in_range(scan.frame.grid.path):
                 values = np.full_like(channel, scan.background)
@@ -188,25 +232,7 @@ def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) ->
         brain=brain,
         spacing_mm=frame.spacing_mm,
         frame=replace(frame, box=box),
-        fine_fingerprint=next((scan.fingerprint for scan in scans if scan.fingerprint), None),
-    )
-
-
-def _different_grids(files: CaseFiles, modalities: Sequence[str]) -> InputError:
-    scans, skull = [], False
-    for scan, stored in _read_scans(files, modalities, WORKING_MM):
-        scans.append(scan.frame.grid)
-        skull |= anatomy.has_skull(stored[None], stored != scan.background, scan.frame.spacing_mm)
-    grids = "; ".join(f"{grid.path} is {grid}" for grid in scans)
-    if skull:
-        return InputError(
-            f"the skull is still on, and the sequences are on different grids: {grids}. {anatomy.SKULL_REMEDY}"
-        )
-    offset_mm = max(scans[0].offset_mm(grid) for grid in scans)
-    apart = f", up to {offset_mm:.1f} mm apart" if np.isfinite(offset_mm) else ""
-    return InputError(
-        f"the sequences are on different grids{apart}: {grids}. "
-        "Co-registration is missing: register and resample them to one grid first (see docs/data.md)."
+        fine_fingerprint=next((scan.fingerprint for scan in scans.values() if scan.fingerprint), None),
     )
 
 
@@ -232,22 +258,16 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
             or f"there is no label file for the scans in {storage.parent(files.scan_paths[0])}. "
             f"Add one named like {files.name}_seg.nii.gz, or leave the case out."
         )
-    file = _read_file(files, files.label, 1, files.scheme)
-    grid, frame = Grid.of(file), case.frame
-    if placing.lacks_affine(grid, beside=frame.grid):
-        grid = frame.grid  # the voxels are taken in the scans' order, which the checks by anatomy then test
-    start = placing.first_voxel(grid, frame.grid)
-    box, values = label_values(file, grid)
-    start += [span.start - at.start for span, at in zip(box, frame.grid_box, strict=True)]
-
-    def cropped(boxed: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        return placing.placed(boxed, start, tuple(span.stop - span.start for span in frame.grid_box))
-
+    file = read_file(files, files.label, 1, files.scheme)
+    frame = case.frame
     image = dict(zip(case.modalities, case.image, strict=True))
-    with np.errstate(invalid="ignore"):  # `to_classes` refuses what does not fit
-        stored = cropped(np.abs(values.round()).clip(max=255).astype(np.uint8))
-    stored = stored[*(slice(step // 2, None, step) for step in frame.steps)]
-    stored = placing.placed(stored, np.zeros(3, np.int64), frame.shape)
+    if case.preparation:
+        grid = Grid.of(file)
+        placements = case.preparation.placements(grid)
+        placed = moved_label(grid.to_ras(file.scaled(file.stored[..., 0])), placements, frame, image, case.brain)
+    else:
+        placed = PlacedLabel.beside(file, frame)
+    values, stored = placed.values, placed.rough_values()
     task = stated_scheme(file, values, files.scheme, trust=files.trust)
     if task is None and _shows_brats2021(stored, image, case.brain):
         task = SCHEMES["brats2021"]
@@ -257,20 +277,17 @@ def _labelled(case: Case, files: CaseFiles) -> Case:
         anatomy.check_label_extent(stored, case.brain, file.path)
     if task is None and not files.trust:
         # A label that does not fit the scans cannot show its scheme, and to ask for that would hide the real fault.
-        voxels = int(np.count_nonzero(values)) // math.prod(frame.steps)
+        voxels = int(np.count_nonzero(values) * placed.voxel_ml * 1000 / math.prod(case.spacing_mm) + 1e-6)
         labelled = np.minimum(stored, 1)
         anatomy.check_label(
             labelled, image, case.brain, case.spacing_mm, task=None, tumour_voxels=voxels, path=file.path
         )
     whole = to_classes(values, task, file.path)
+    case = replace(case, label_affine=placed.affine if case.preparation else None)
     if task is None:  # the label is empty, and needs no scheme
         return replace(case, labels=np.zeros(frame.shape, np.uint8))
-    labels, class_voxels = cropped(whole), np.array(count_classes(whole, task))
-    class_ml = class_voxels * math.prod(frame.grid.spacing_mm) / 1000
-    if max(frame.steps) > 1:
-        outside = (class_voxels - count_classes(labels, task)) // math.prod(frame.steps)
-        labels = block_labels(labels, frame.steps)
-        class_voxels = outside + count_classes(labels, task)
+    labels, class_voxels = placed.in_frame(whole, task)
+    class_ml = np.array(count_classes(whole, task)) * placed.voxel_ml
     reasons = anatomy.check_label(
         labels,
         image,

@@ -7,14 +7,16 @@ from omtseg import storage
 from omtseg.config.schemes import SCHEMES, task_key
 from omtseg.config.task import Task
 from omtseg.data import images
-from omtseg.data.find.files import CaseFiles
+from omtseg.data.clinical.dicom_volume import series_digest, series_version
+from omtseg.data.find.files import CaseFiles, Series
+from omtseg.data.opening import read_own_brain
 from omtseg.errors import InputError
 from omtseg.storage.keys import key_of
 
 
 def content_key(files: CaseFiles, *, with_label: bool) -> str:
     """Names a case's content, wherever it lies and whatever it is called. It reads every file, on S3 too."""
-    return _key(files, with_label, storage.digest)
+    return _key(files, with_label, storage.digest, series_digest, with_brain=_uses_own_brain(files))
 
 
 def etag_key(files: CaseFiles, *, with_label: bool) -> str | None:
@@ -22,24 +24,46 @@ def etag_key(files: CaseFiles, *, with_label: bool) -> str | None:
 
     It also changes when the same bytes are uploaded again, so it can show only that a case is unchanged.
     """
-    if not any(map(storage.is_remote, _paths(files, with_label))):
+    paths = [*files.stored_paths, files.brain, files.label if with_label else None]
+    if not any(path and storage.is_remote(path) for path in paths):
         return None
-    return _key(files, with_label, lambda path: storage.etag(path) or storage.digest(path))
+    return _key(
+        files, with_label, lambda path: storage.etag(path) or storage.digest(path), series_version, with_brain=True
+    )
 
 
-def _paths(files: CaseFiles, with_label: bool) -> list[str]:
-    return [*files.scan_paths, files.label] if with_label and files.label else [*files.scan_paths]
-
-
-def _key(files: CaseFiles, with_label: bool, digest: Callable[[str], str]) -> str:
+def _uses_own_brain(files: CaseFiles) -> bool:
+    """A mask beside stripped scans plays no part, and so must not rename their results."""
+    if files.brain is None or files.series:
+        return True
     try:
-        # A detached header's voxels are in a second file.
-        digests = {path: "+".join(map(digest, images.stored_files(path))) for path in _paths(files, with_label)}
+        return read_own_brain(files) is not None
+    except storage.StorageError:
+        raise
+    except InputError:
+        return True  # reading the case will name the fault
+
+
+def _key(
+    files: CaseFiles,
+    with_label: bool,
+    of_file: Callable[[str], str],
+    of_series: Callable[[Series], str],
+    *,
+    with_brain: bool,
+) -> str:
+    def digest(path: str) -> str:
+        if path in files.series:
+            return of_series(files.series[path])
+        return "+".join(map(of_file, images.stored_files(path)))  # a detached header's voxels are in a second file
+
+    try:
+        digests = {path: digest(path) for path in files.scan_paths}
+        label = (digest(files.label), _meaning(files.scheme)) if with_label and files.label else None
+        brain = [digest(files.brain)] if with_brain and files.brain else []
     except FileNotFoundError as error:
         raise InputError(f"{files.name}: {error.filename or error} is missing. Restore it.") from None
-    scans = {modality: digests[path] for modality, path in files.scans.items()}
-    label = (digests[files.label], _meaning(files.scheme)) if with_label and files.label else None
-    return key_of(scans, files.channels, label)
+    return key_of({modality: digests[path] for modality, path in files.scans.items()}, files.channels, label, *brain)
 
 
 def _meaning(scheme: Task | None) -> Any:

@@ -18,6 +18,7 @@ from omtseg import storage
 from omtseg.config.schemes import SCHEMES
 from omtseg.config.task import Task
 from omtseg.data.case import Case
+from omtseg.data.clinical.review import review_edge, review_field_of_view
 from omtseg.data.images.frame import Frame, Grid, ResampledFrame
 from omtseg.data.labels import Labels, by_region, in_region, in_task, to_values, volume_column
 from omtseg.data.survey import fingerprint
@@ -200,6 +201,9 @@ def segmentation_of(
     frame, saved = findings.native or (case.frame, labels)
     class_ml = frame.class_ml(saved, written)
     volume_reasons = review_volume(sum(class_ml), np.count_nonzero(case.brain) * voxel_ml)
+    if case.preparation:
+        volume_reasons += review_field_of_view(labels, case.frame, case.preparation.reference)
+        volume_reasons += review_edge(labels, case.brain, case.spacing_mm) if case.preparation.brain_found_in else []
     corner = [span.start for span in findings.tumour_box]
     lesions = measure_lesions(
         frame.whole_mask(saved),
@@ -220,6 +224,7 @@ def segmentation_of(
         **dict.fromkeys(map(volume_column, not_assessed)),
         "sequences": " ".join(findings.sequences),
         "not_assessed": ", ".join(not_assessed),
+        **({"preparation": str(case.preparation)} if case.preparation else {}),
         "removed_pieces": removed.pieces,
         "removed_ml": round(removed.voxels * voxel_ml, 3),
         "lesions": lesions.count,

@@ -109,11 +109,12 @@ def test_a_dark_rim_that_stripping_left_is_kept():
     assert is_plain(rimmed[ndimage.find_objects((rimmed > 0).astype(int))[0]], 0, (3.5, 3.5, 3.5))
 
 
-def test_a_head_in_noisy_air_is_still_refused(tmp_path):
+def test_a_head_in_noisy_air_is_not_taken_for_a_brain(tmp_path, monkeypatch):
+    monkeypatch.setattr("omtseg.data.extra.find_spec", lambda name: None)
     gap_mm = ndimage.distance_transform_edt(clean()[0][0] == 0, sampling=3.5)
     shell = 0.03 * ((gap_mm > 0) & (gap_mm <= 10)) + 1.2 * ((gap_mm > 10) & (gap_mm <= 16))
     heads = [np.abs(noisy(volume + shell * volume[volume > 0].mean(), 0.02)) for volume in clean()[0]]
-    with pytest.raises(InputError, match="skull"):
+    with pytest.raises(InputError, match="has the skull on"):
         read(tmp_path, heads)
 
 

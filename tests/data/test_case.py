@@ -184,16 +184,15 @@ def test_the_brain_is_what_any_sequence_covers(tmp_path):
     assert np.array_equal(case.image[0], ((partial - 1) * (T1 > 0))[case.frame.box])
 
 
-@pytest.mark.parametrize("cell, change, loads", [((0, 1), 1e-4, True), ((2, 3), 1e-4, True), ((2, 3), 5, False)])
-def test_header_noise_loads_and_a_real_shift_does_not(tmp_path, cell, change, loads):
+@pytest.mark.parametrize("cell, change, is_noise", [((0, 1), 1e-4, True), ((2, 3), 1e-4, True), ((2, 3), 5, False)])
+def test_header_noise_is_ignored_and_a_real_shift_is_undone(tmp_path, cell, change, is_noise):
     affine = phantom().affine.copy()
     affine[cell] += change
     save(write_case(tmp_path)["t2"], T2, affine)
-    if loads:
+    if is_noise:
         assert_is_phantom(read_only(tmp_path))
     else:
-        with pytest.raises(InputError, match=r"different grids, up to 5.0 mm.*_t2.nii.gz.*register"):
-            read_only(tmp_path)
+        assert read_only(tmp_path).preparation.poses["t2"][:3, 3] == pytest.approx([0, 0, -5], abs=1)
 
 
 def test_a_4d_file_and_four_3d_files_are_one_case_in_any_channel_order(tmp_path):
@@ -224,17 +223,11 @@ def test_a_subset_of_modalities_needs_no_other_file(tmp_path):
     assert read_only(tmp_path, modalities=("flair", "t1ce", "t2")).image.shape[0] == 3
 
 
-def with_skull(volume):
-    gap_mm = ndimage.distance_transform_edt(np.pad(volume, 4) == 0, sampling=5)
-    return np.pad(volume, 4) + 20 * ((gap_mm > 0) & (gap_mm <= 10)) + volume.max() * ((gap_mm > 10) & (gap_mm <= 15))
-
-
 @pytest.mark.parametrize(
     "replaced, message, heuristic",
     [
         ({"t1": T1CE, "t1ce": T1}, r"_t1.nii.gz.*_t1ce.nii.gz.*swapped.*--trust-names", True),
         ({"flair": T2, "t2": FLAIR}, r"_flair.nii.gz.*_t2.nii.gz.*swapped", True),
-        (dict(zip(GLIOMA_SEQUENCES, map(with_skull, phantom().image), strict=True)), "skull stripping", True),
         ({"t1ce": T1}, r"given twice.*_t1.nii.gz.*_t1ce.nii.gz", False),
         ({"t2": with_voxel(T2, np.nan)}, "_t2.nii.gz holds 1 NaN", False),
         ({"t2": T2.astype(float) * 1e300}, "_t2.nii.gz holds intensities beyond", False),

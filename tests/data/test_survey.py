@@ -87,15 +87,14 @@ def test_real_numbered_channels_need_the_order_and_the_scheme():
 
 
 @needs_real_data
-@pytest.mark.parametrize(
-    "layout, scans_read, phrases",
-    [
-        ("folder-per-modality", True, ["fits no label scheme"]),
-        ("not-coregistered", False, ["256×256×68", "512×512×34", "Co-registration is missing"]),
-        ("with-skull", False, ["registration", "skull stripping"]),
-    ],
-)
-def test_real_layouts_that_are_refused(layout, scans_read, phrases):
+def test_real_scans_are_read_though_their_label_is_refused():
+    (summary,) = survey(DATA / "layouts" / "folder-per-modality")
+    assert summary.brain_ml and "fits no label scheme" in summary.problems[0]
+
+
+@needs_real_data
+@pytest.mark.parametrize("layout", ["not-coregistered", "with-skull"])
+def test_real_raw_scans_are_read(layout):
     (summary,) = survey(DATA / "layouts" / layout)
-    assert (summary.brain_ml is not None) == scans_read
-    assert all(phrase in summary.problems[0] for phrase in phrases)
+    assert not summary.problems and 1100 < summary.brain_ml < 1700
+    assert not any("registration" in reason for reason in summary.review_reasons)

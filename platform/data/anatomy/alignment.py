@@ -8,6 +8,7 @@ with the others. The brain's outline is not used, since one mask is often applie
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from omtseg.data.anatomy.findings import Finding
 from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Lattice, Values
 
 AXES = ("left to right", "front to back", "top to bottom")
-_REMEDY = "Register the sequences to each other (see docs/data.md), or replace the one that does not belong."
+_REMEDY = "Correct its header, or replace it if it does not belong to this case."
 _POINTS = 3000
 _MOST_MOVES = 8
 _LEAST_OFFSET_MM = 3.0
@@ -78,7 +79,8 @@ def _finding(lattice: Lattice, name: str, cause: str, *, clear: bool) -> Finding
     others = [other for other in lattice.names if other != name]
     partner = others[0] if len(others) == 1 else "the other sequences"
     about = lattice.names if len(others) == 1 else (name,)
-    return Finding(f"{name} does not align with {partner}: {cause}", _REMEDY, about, clear)
+    cure: Literal["registration"] | None = None if clear else "registration"  # no motion undoes a mirror
+    return Finding(f"{name} does not align with {partner}: {cause}", _REMEDY, about, clear, cure)
 
 
 def fit_poses(lattice: Lattice, names: Sequence[str]) -> list[Fit]:

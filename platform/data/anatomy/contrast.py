@@ -16,7 +16,7 @@ from omtseg.data.anatomy.findings import Finding
 from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Lattice, Values, correlation, eroded, percentiles
 
 KNOWN = ("flair", "t1", "t1ce", "t2")
-_REMEDY = "Rename the files, or correct the order in --channels."
+_REMEDY = "Rename the files, or correct the order in --channels. For DICOM, choose the series in a manifest."
 _FLAG_LOG_ODDS = 0.5
 _CLEAR_LOG_ODDS = 5.0
 _CLEAR_LOG_ODDS_OF_FEWER = 8.0  # fewer sequences are more easily misjudged, as in hydrocephalus

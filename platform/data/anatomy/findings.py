@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from omtseg.errors import InputError
 
@@ -14,6 +15,7 @@ class Finding:
     remedy: str
     about: tuple[str, ...]  # the sequences concerned, or "label"
     clear: bool = False  # whether the evidence is enough to refuse the case
+    cure: Literal["registration", "stripping"] | None = None  # what omtseg itself can do about it
 
 
 def refuse_or_flag(findings: Iterable[Finding], paths: Mapping[str, str], *, trust: bool) -> tuple[str, ...]:

@@ -8,10 +8,35 @@ from numpy.typing import NDArray
 
 from omtseg.data.anatomy.extent import LARGEST_BRAIN_ML
 from omtseg.data.anatomy.lattice import LEAST_SAMPLES, Mask, dark_cells, enclosed, eroded, pick_cells
+from omtseg.data.images.sequence import commonest_corner
 
-SKULL_REMEDY = "The scans need registration to one grid and skull stripping first (see docs/data.md)."
+SKULL_REMEDY = "Give a brain mask of your own, named like p7_brainmask.nii.gz, or strip the scans yourself."
 _CELL_MM = 4.0
 _HEAD_ML = (2000, 7000)  # more than nearly any brain, and less than a head with a wrong voxel size
+
+
+def is_head(stored: NDArray[Any], spacing_mm: Sequence[float]) -> bool:
+    """Whether one sequence, as it is stored, shows a whole head. A stripped brain is told from 20,000 voxels."""
+    if foreground_ml(stored, spacing_mm) < _HEAD_ML[0]:
+        return False
+    steps = _steps(_CELL_MM, spacing_mm, stored.shape)
+    picked = pick_cells(stored, steps)
+    foreground = np.isfinite(picked) & (picked != commonest_corner(stored))
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.where(foreground, picked, 0).astype(np.float32)
+        return has_skull([values], foreground, np.multiply(spacing_mm, steps).tolist())
+
+
+def foreground_ml(stored: NDArray[Any], spacing_mm: Sequence[float]) -> float:
+    """About how much of a scan differs from its background."""
+    steps = _steps(2 * _CELL_MM, spacing_mm, stored.shape)
+    picked = pick_cells(stored, steps)
+    cells = np.count_nonzero(np.isfinite(picked) & (picked != commonest_corner(stored)))
+    return float(cells * np.prod(steps) * np.prod(spacing_mm) / 1000)
+
+
+def _steps(cell_mm: float, spacing_mm: Sequence[float], shape: Sequence[int]) -> list[int]:
+    return [min(max(round(cell_mm / mm), 1), size) for mm, size in zip(spacing_mm, shape, strict=True)]
 
 
 def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, spacing_mm: Sequence[float]) -> bool:
@@ -20,7 +45,7 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
     Darkness with nothing bright outside it, such as a halo around a stripped brain, is no evidence.
     A fainter layer is enough in something too large to be a brain.
     """
-    steps = [min(max(round(_CELL_MM / mm), 1), size) for mm, size in zip(spacing_mm, foreground.shape, strict=True)]
+    steps = _steps(_CELL_MM, spacing_mm, foreground.shape)
     picked = np.array([pick_cells(channel, steps) for channel in image])
     inside = pick_cells(foreground, steps) & (picked != 0).any(axis=0)  # after z-scoring, zero would pass for tissue
     dark = dark_cells(picked, inside)

@@ -113,11 +113,11 @@ def _body(
         if two_sided:
             # Tissue of middling brightness equals the background, and can be told only by what surrounds it.
             tissue |= ndimage.binary_closing(tissue, np.ones((3, 3, 3)))
-        tissue = _filled(_large_pieces(tissue))
+        tissue = filled(_large_pieces(tissue))
         # Resampling also spills part of each edge voxel outwards, which would darken the scale of intensities.
         is_rim = ~ndimage.minimum_filter(tissue, 3, mode="nearest")
         tissue &= ~(is_rim & (sizes < _SPILL * ndimage.maximum_filter(sizes, 3)))
-    return _filled(_large_pieces(tissue))
+    return filled(_large_pieces(tissue))
 
 
 def _levels(volume: NDArray[np.float32], samples: NDArray[np.float64], tolerance: float) -> tuple[list[float], float]:
@@ -220,7 +220,7 @@ def _large_pieces(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
     return (sizes > _LEAST_PIECE_SHARE * sizes.max())[pieces]  # type: ignore[no-any-return]
 
 
-def _filled(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def filled(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """`mask` with its holes. One labelling is several times quicker than ndimage.binary_fill_holes."""
     from scipy import ndimage
 

@@ -33,9 +33,7 @@ def cut(file: nifti.Nifti, volume: int, working_mm: float, *, identify: bool = F
     """A sequence, and the values in its box, not yet scaled by the file's slope and intercept."""
     grid = Grid.of(file)
     stored = grid.to_ras(file.stored[..., volume])
-    # The commonest corner value: zero as published, and some other constant after normalisation.
-    corners, counts = np.unique(stored[np.ix_([0, -1], [0, -1], [0, -1])], return_counts=True)
-    background = corners[counts.argmax()]
+    background = commonest_corner(stored)
     box = _foreground_box(stored, background, file.path)
     plain = is_plain(stored[box], background, grid.spacing_mm)
     if not np.isfinite(background):
@@ -60,6 +58,12 @@ def cut(file: nifti.Nifti, volume: int, working_mm: float, *, identify: bool = F
         # Stray ones, which `is_plain` may miss, are harmless outside the brain.
         inside, background = _cleaned(inside, background, whole)
     return Cut(Frame(grid, box, steps), background, file.slope, file.intercept, fingerprint), inside
+
+
+def commonest_corner(volume: NDArray[Any]) -> Any:
+    """The background: zero as published, and some other constant after normalisation."""
+    corners, counts = np.unique(volume[np.ix_([0, -1], [0, -1], [0, -1])], return_counts=True)
+    return corners[counts.argmax()]
 
 
 @contextmanager

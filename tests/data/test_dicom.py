@@ -219,7 +219,7 @@ def test_an_ambiguous_choice_is_refused_until_a_manifest_makes_it(copy, tmp_path
     assert "has contrast: series 4 (AX T1), series 8 (COR T1)" in problem.message
     assert "could be the flair scan: series 3a (AX FLAIR), series 3b (AX FLAIR)" in problem.message
 
-    rows = [",{},3b,4,8.0,", "b,{},3A,none,8,", "c,{},3a,4,5,", "d,{},3a,4,4,", ",{}/nothing,,,,"]
+    rows = [",{},3b,4,8.0,", "b,{},3A,none,8,NA", "c,{},3a,4,5,", "d,{},3a,4,4,", ",{}/nothing,,,,"]
     manifest = tmp_path / "m.csv"
     manifest.write_text("\n".join(["case,dicom,flair,t1,t1ce,t2", *(row.format(FOLDER) for row in rows)]))
     found = find(manifest, partial=True)

@@ -299,8 +299,12 @@ def _parse_row(line: int, headings: list[str], columns: list[str | None], record
         if "image" in cells or any(map(_IMAGE_NAME.search, scans.values())):
             del cells["dicom"]  # it only says where the scans came from
         else:
+            # R writes NA for an empty cell, so only "none" leaves a sequence out.
+            blank = _NOTHING - _FAILED_FORMULAS - {"none"}
             numbers = {
-                column: None if cell.lower() in _NOTHING - _FAILED_FORMULAS else cell for column, cell in scans.items()
+                name: None if cell.lower() == "none" else cell
+                for name, cell in scans.items()
+                if cell.lower() not in blank
             }
             cells = {column: cell for column, cell in cells.items() if column not in scans}
     doubt = next(filter(None, itertools.starmap(_doubt, written)), None)

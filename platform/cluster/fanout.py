@@ -4,6 +4,8 @@ import pickle
 import random
 import time
 import traceback
+import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -20,7 +22,9 @@ RAY_PAYS_FROM_SECONDS = 25.0  # of work; starting Ray and its workers costs abou
 RUNNING_RAY_PAYS_FROM_SECONDS = 4.0
 TASK_SECONDS = 10.0  # a CPU idles for about 0.15 s between two tasks
 SHORTEST_TASK_SECONDS = 0.3
-GPU_TASK_ITEMS = 6  # they lie in Ray's store together, and share what a task costs the driver
+GPU_TASK_ITEMS = 32  # they share what a task costs the driver
+BLOCK_BYTES = 96 << 20  # a task passes its results on as soon as they are this large: about six 1 mm cases
+READERS_PER_GPU = 4  # as many CPUs as this should have a task from the start
 TIMED_ITEMS = 3  # on each CPU, before the tasks of a long job are sized. The first only warms the worker
 LONG_JOB_ITEMS = 40  # for each CPU
 MOST_OVERESTIMATE = 30  # of an item's seconds. The few that were timed may have had nothing to do
@@ -109,7 +113,7 @@ class _Job:
 
     def results(self, seconds_each: float) -> Generator[Any, None, None]:
         on_gpu = any(step.on_gpu for step in self.steps)
-        workers = max(1, connection.slots(1, int(on_gpu)))
+        workers = max(1, READERS_PER_GPU * connection.slots(1, 1) if on_gpu else connection.slots(1))
         if not on_gpu and len(self.waiting) >= LONG_JOB_ITEMS * workers:
             timed = self._shuffled()[: TIMED_ITEMS * workers]
             yield from self._round([timed[worker::workers] for worker in range(workers)])
@@ -162,8 +166,11 @@ class _Job:
     def _dataset(self, tasks: Sequence[Sequence[int]], *, alone: bool) -> Any:
         import ray.data
 
-        blocks = [_block([_Parcel(index, self.waiting[index]) for index in task]) for task in tasks]
+        # Every task's input is stored from the start. It is mostly paths, which compress twentyfold.
+        blocks = [_block([_Parcel(index, self.waiting[index]) for index in task], compressed=True) for task in tasks]
         dataset: Any = ray.data.from_blocks(blocks)
+        dataset.context.target_max_block_size = BLOCK_BYTES
+        dataset.context.execution_no_progress_timeout_s = -1  # a node may take longer than Ray's half hour to come
         for step in self.steps:
             if not step.on_gpu:
                 apply = _Apply(step.function).__call__
@@ -209,24 +216,30 @@ class _Parcel:
     error: Exception | None = None
 
 
-def _block(parcels: Sequence[_Parcel]) -> Any:
-    """A task's items as one row, so that they stay together. These pickles pass only between this job's processes."""
+def _block(parcels: Sequence[_Parcel], *, compressed: bool = False) -> Any:
+    """The items as one row, so that they stay together. These pickles pass only between this job's processes."""
     import pyarrow as pa
 
-    return pa.table({"parcels": pa.array([pickle.dumps(parcels, pickle.HIGHEST_PROTOCOL)], pa.large_binary())})
+    content = pickle.dumps(parcels, pickle.HIGHEST_PROTOCOL)
+    column, cell = ("compressed", zlib.compress(content, 1)) if compressed else ("plain", content)
+    return pa.table({column: pa.array([cell], pa.large_binary())})
 
 
 def _parcels(block: Any) -> list[_Parcel]:
-    return [parcel for cell in block["parcels"] for parcel in pickle.loads(cell.as_buffer())]
+    cells = (cell.as_buffer() for cell in block.column(0))
+    contents = map(zlib.decompress, cells) if "compressed" in block.column_names else cells
+    return [parcel for content in contents for parcel in pickle.loads(content)]
 
 
 class _Apply:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.function = function
 
-    def __call__(self, block: Any) -> Any:
-        parcels = _parcels(block)
-        for number, parcel in enumerate(parcels):
+    def __call__(self, block: Any) -> Iterator[Any]:
+        """A row for each item. Ray Data gathers the rows into blocks."""
+        parcels = deque(_parcels(block))
+        while parcels:
+            parcel = parcels.popleft()  # so that no result stays in memory until the task ends
             started = time.monotonic()
             try:
                 if not parcel.error:
@@ -235,9 +248,9 @@ class _Apply:
                 error.add_note(f"On a worker:\n{traceback.format_exc()}")
                 parcel.value, parcel.error = None, error
             parcel.seconds += time.monotonic() - started
+            yield _block([parcel])
             if parcel.error:  # the job is about to end, and in an outage each further item would wait for a minute
-                return _block(parcels[: number + 1])
-        return _block(parcels)
+                return
 
 
 def explain(error: Exception) -> str:

@@ -18,6 +18,13 @@ from omtseg.errors import InputError, OmtsegError
 from omtseg.storage import OutageError
 
 
+def failures(data, model, scratch):
+    """These share a driver, and so its workers, whose imports take longer than the checks."""
+    impossible_requests(data, model, scratch)
+    failing_trials(data, scratch)
+    fan_out_failures(scratch)
+
+
 def fan_out_failures(scratch):
     import ray
     from ray.util.placement_group import placement_group
@@ -173,6 +180,19 @@ def pretended_gpu(model, data, damaged, scratch):
     with patch.object(fanout, "WORKER_DEATHS", 1):
         results = fanout.stream(steps, range(8), "Squaring", lost=lambda number: -number)
         assert sorted(results) == [-1, 0, 4, 9, 16, 25, 36, 49]
+
+    # A task's large results travel in several blocks, and its small ones in one.
+    def task_of(value):
+        return len(value), ray.get_runtime_context().get_task_id()
+
+    steps = [fanout.Step(bytes), fanout.Step(task_of, on_gpu=True)]
+    with (
+        patch.object(fanout, "BLOCK_BYTES", 1 << 20),
+        patch.object(fanout, "_tapering", lambda indices, *_, **__: [indices] if indices else []),
+    ):
+        for size, tasks in ((600_000, 4), (10, 1)):
+            sizes, task_ids = zip(*fanout.stream(steps, [size] * 8, "Measuring"), strict=True)
+            assert (sizes, len(set(task_ids))) == ((size,) * 8, tasks)
 
 
 if __name__ == "__main__":

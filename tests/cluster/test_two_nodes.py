@@ -141,13 +141,5 @@ def test_training_and_prediction_are_scheduled_for_a_gpu(phantoms, trained_run, 
     assert [row["status"] for row in read_csv(str(tmp_path / "staged/cases.csv"))].count("failed") == 1
 
 
-def test_failures_of_workers_are_told_truthfully(cluster, tmp_path):
-    cluster.start(*DRIVERS, "fan_out_failures", tmp_path).output()
-
-
-def test_trials_that_die_or_diverge_are_named(cluster, phantoms, tmp_path):
-    cluster.start(*DRIVERS, "failing_trials", phantoms, tmp_path).output()
-
-
-def test_impossible_requests_are_errors(cluster, phantoms, trained_run, tmp_path):
-    cluster.start(*DRIVERS, "impossible_requests", phantoms, trained_run / "model", tmp_path).output()
+def test_impossible_requests_and_dying_trials_and_workers_are_named(cluster, phantoms, trained_run, tmp_path):
+    cluster.start(*DRIVERS, "failures", phantoms, trained_run / "model", tmp_path).output()

@@ -89,6 +89,8 @@ class Machine:
             "RAY_raylet_start_wait_time_s": "300",
             "RAY_worker_register_timeout_seconds": "300",
             "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_worker_niceness": "0",  # or the workers get almost no CPU beside any other busy process
+            "RAY_idle_worker_killing_time_threshold_ms": "600000",  # or they import PyTorch again after each training
         }
 
     def start(self, *arguments, **variables):

@@ -11,7 +11,7 @@ from tests.cluster.traps import wait_for
 from tests.s3 import s3_bucket, s3_server  # noqa: F401
 from tests.tiny import tiny, tiny_arguments
 
-OUTAGE_S = 20
+OUTAGE_S = 5
 
 
 def test_training_survives_an_outage_a_worker_a_node_and_its_driver(phantoms, s3_server, s3_bucket, tmp_path):  # noqa: F811
@@ -48,7 +48,7 @@ def test_training_survives_an_outage_a_worker_a_node_and_its_driver(phantoms, s3
         assert "can hold only 1" in cluster.start(*OMTSEG, "train", data, f"{run}-3", *three).output(1)
 
         # Told of an autoscaler, the job waits for the node that it lacks.
-        job = cluster.start(*command, OMTSEG_NODE_GROUPS="2x1x0", RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="20")
+        job = cluster.start(*command, OMTSEG_NODE_GROUPS="2x1x0", RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S="5")
         wait_for(lambda: "Waiting for the cluster" in job.log.read_text(), "it waited", job.alive)
         cluster.change_second_node("replaced")
         assert "will share" not in job.output()

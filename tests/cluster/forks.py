@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 
 from omtseg.errors import OmtsegError
+from omtseg.storage import outputs
 from tests.cluster import traps
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -19,7 +20,10 @@ class Forks:
         self.processes = []
 
     def start(self, job, *arguments, file_bytes=None, **options):
-        """`file_bytes` fills the disk: the system refuses to let any file grow beyond it."""
+        """`file_bytes` fills the disk: the system refuses to let any file grow beyond it.
+
+        The option `lock_seconds` is how long the job waits for a lock that a killed one has left.
+        """
         errors, sender = _CONTEXT.Pipe(duplex=False)
         process = _CONTEXT.Process(target=_main, args=(self.traps.folder, sender, file_bytes, job, arguments, options))
         process.start()
@@ -63,6 +67,7 @@ def _main(folder, errors, file_bytes, job, arguments, options):
     torch.set_num_threads(1)
     os.environ[traps.FOLDER] = str(folder)
     traps.install()
+    outputs.ABANDONED_LOCK_SECONDS = options.pop("lock_seconds", outputs.ABANDONED_LOCK_SECONDS)
     if file_bytes:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115  pytest's capture is a file, and would be full too
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))

@@ -78,9 +78,9 @@ def test_prediction_survives_kill_9(phantoms, unbroken, forks, tmp_path):
     job = (predict, str(unbroken / "run/model"), str(phantoms), str(out := tmp_path / "masks"))
     forks.kill_at("nii.gz", 2, *job)
     early = {path: path.stat().st_mtime_ns for path in out.glob("*.nii.gz")}
-    forks.kill_at("figures", 1, *job)
-    forks.kill_at("cases.csv", 0, *job)
-    assert forks.run(*job) is None
+    forks.kill_at("figures", 1, *job, lock_seconds=0.5)
+    forks.kill_at("cases.csv", 0, *job, lock_seconds=0.5)
+    assert forks.run(*job, lock_seconds=0.5) is None
     assert masks(out) == masks(unbroken / "masks")
     assert len(early) == 2 and early == {path: path.stat().st_mtime_ns for path in early}
 

@@ -1,6 +1,6 @@
 """Cases and a model so small that what a benchmark times is the work around them."""
 
-from functools import partial
+from functools import cache, partial
 
 import nibabel
 import numpy as np
@@ -15,6 +15,7 @@ from omtseg.data.phantoms import make_phantom
 from omtseg.runs.configuration import Configuration
 
 READING = ReadOptions(labels="brats2023")
+_BRAINS = 64
 _SETTINGS = {
     "view.name": "resize",
     "view.phases": 1,
@@ -38,14 +39,20 @@ def configuration(sequences=GLIOMA_SEQUENCES, overrides=None):
 
 
 def write(folder, count, sequences=GLIOMA_SEQUENCES):
-    """Labelled cases of 16³ voxels, no two alike."""
+    """Labelled cases of 16³ voxels. They share some brains, and each has its own noise."""
     for _ in fan_out(partial(_write_one, folder, sequences), range(count), "Writing phantoms", seconds_each=0.01):
         pass
 
 
+@cache
+def _brain(seed):
+    return make_phantom(seed, shape=(16, 16, 16), spacing_mm=(9, 9, 9))
+
+
 def _write_one(folder, sequences, seed):
-    phantom, name = make_phantom(seed, shape=(16, 16, 16), spacing_mm=(9, 9, 9)), f"phantom-{seed:06d}"
-    volumes = dict(zip(GLIOMA_SEQUENCES, phantom.image.astype(np.int16), strict=True))
+    phantom, name = _brain(seed % _BRAINS), f"phantom-{seed:06d}"
+    noisy = np.ceil(phantom.image * np.random.default_rng(seed).uniform(0.9, 1.1, phantom.image.shape))
+    volumes = dict(zip(GLIOMA_SEQUENCES, noisy.astype(np.int16), strict=True))
     volumes["seg"] = to_values(phantom.labels, SCHEMES[READING.labels])
     for role in (*sequences, "seg"):
         image = nibabel.Nifti1Image(volumes[role], phantom.affine)

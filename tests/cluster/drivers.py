@@ -44,7 +44,15 @@ def fan_out_failures(scratch):
     assert len(reported) == 1 + fanout.WORKER_DEATHS, reported
     assert all(line.startswith("Squaring: a task failed with WorkerCrashedError") for line in reported), reported
 
-    # The same from a trial's driver, whose placement group holds no CPU and captures its tasks.
+    # A task's large results travel in several blocks, and its small ones in one.
+    for size, expected in ((600_000, [2, 2]), (10, [4])):
+        taken = patch.object(fanout._Job, "_taken", autospec=True, side_effect=fanout._Job._taken)
+        with patch.object(fanout, "BLOCK_BYTES", 1 << 20), taken as blocks:
+            job = fanout._Job([fanout.Step(bytes)], dict.fromkeys(range(4), size), "Filling")
+            assert list(job._round([range(4)])) == [bytes(size)] * 4
+        assert [len(call.args[1]) for call in blocks.call_args_list] == expected, blocks.call_count
+
+    # Tasks also run from a trial's driver, whose placement group holds no CPU and captures its tasks.
     group = placement_group([{"node:__internal_head__": 0.001}])
     in_trial = ray.remote(lambda: list(fanout.stream([fanout.Step(square)], [4], "Squaring"))).options(
         num_cpus=0,
@@ -180,19 +188,6 @@ def pretended_gpu(model, data, damaged, scratch):
     with patch.object(fanout, "WORKER_DEATHS", 1):
         results = fanout.stream(steps, range(8), "Squaring", lost=lambda number: -number)
         assert sorted(results) == [-1, 0, 4, 9, 16, 25, 36, 49]
-
-    # A task's large results travel in several blocks, and its small ones in one.
-    def task_of(value):
-        return len(value), ray.get_runtime_context().get_task_id()
-
-    steps = [fanout.Step(bytes), fanout.Step(task_of, on_gpu=True)]
-    with (
-        patch.object(fanout, "BLOCK_BYTES", 1 << 20),
-        patch.object(fanout, "_tapering", lambda indices, *_, **__: [indices] if indices else []),
-    ):
-        for size, tasks in ((600_000, 4), (10, 1)):
-            sizes, task_ids = zip(*fanout.stream(steps, [size] * 8, "Measuring"), strict=True)
-            assert (sizes, len(set(task_ids))) == ((size,) * 8, tasks)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks.measuring import show
+from omtseg.config.process import PROCESS_SETTINGS
 from tests.cluster.nodes import ROOT, TwoNodes
 from tests.s3 import S3Server
 
@@ -83,7 +84,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         server = S3Server(Path(scratch))
         cluster = TwoNodes(server.environment)
-        cluster.environment["PYTHONPATH"] = str(ROOT)  # without the tests' traps
+        cluster.environment |= PROCESS_SETTINGS | {"PYTHONPATH": str(ROOT)}  # without the tests' traps
         try:
             server.start()
             cluster.boot(dashboard=False)

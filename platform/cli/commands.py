@@ -354,9 +354,14 @@ def report(folder: Annotated[str, Argument(metavar="FOLDER", help="The output of
     print(report(folder))
 
 
-@command("clean runs/first")
-def clean(run: o.RunFolder) -> None:
-    """Remove the files that omtseg can make again."""
+@command("clean runs/first", "clean")
+def clean(
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="The run's folder. Local or s3://.")] = None,
+) -> None:
+    """Remove the files that omtseg can make again.
+
+    These are a run's prepared cases or, without RUN, the cache of raw scans' registrations and brain masks.
+    """
     from omtseg.jobs.clean import clean
 
     print(f"Freed {clean(run) / 1e9:.2f} GB.")

@@ -189,6 +189,7 @@ class CaseTable:
         if not others:
             return {}
         sources, with_mask = self._sources(), self._with_mask(others)
+        names = data, key_of(data)
         scans = {source.scan for source in current.values()} - {None}
         inputs = {source.input for source in current.values()} - {None}
         # Where the data set lay before, if it has moved.
@@ -200,7 +201,7 @@ class CaseTable:
                 return True
             if source.data is None:
                 return self._left_before_sources(case, data, inputs, like)
-            if source.data in (data, key_of(data)) or source.scan in scans:
+            if source.data in names or source.scan in scans:
                 return True
             if source.private:
                 return False
@@ -217,7 +218,8 @@ class CaseTable:
 
     def departed_from(self, data: str, current: Collection[str]) -> list[str]:
         """The cases that came from `data` before, and are not among its `current` ones."""
-        return [case for case, source in self._sources_at_start.items() if source.data == data and case not in current]
+        names = data, key_of(data)
+        return [case for case, source in self._sources_at_start.items() if source.data in names and case not in current]
 
     def _read(self, volumes: Sequence[str]) -> tuple[list[Row], LesionTable]:
         """The saved rows with their lesions, and without the changes over time, which every save works out anew."""

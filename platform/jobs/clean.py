@@ -3,20 +3,24 @@
 import re
 
 from omtseg import storage
+from omtseg.data.clinical import cache
 from omtseg.errors import InputError
 from omtseg.runs.folder import Run
 
 _REBUILDABLE = re.compile(r"shards/[0-9a-f]{20}/[0-9a-f]{20}\.parquet|models/weights-[0-9a-f]{20}\.safetensors")
 
 
-def clean(folder: str) -> int:
+def clean(folder: str | None = None) -> int:
     """Remove a run's shards and other rebuildable files, and return the bytes freed.
 
-    The checkpoint of an unfinished network stays, because only training could make it again.
+    The checkpoint of an unfinished network stays, because only training could make it again. Without a folder,
+    this empties the cache of raw scans' registrations and brain masks.
 
     Example:
         clean("runs/first") / 1e9  # GB
     """
+    if folder is None:
+        return cache.clear()
     run = Run(folder)
     if not run.record():
         raise InputError(f"{run.folder} is not an omtseg run: it has no run.json. Nothing was removed.")

@@ -11,7 +11,7 @@ from omtseg.cluster.fanout import fan_out
 from omtseg.config.schemes import SCHEMES, is_glioma
 from omtseg.config.task import Task
 from omtseg.data.find.files import CaseFiles, Visit
-from omtseg.data.find.masks import MaskFile, find_masks
+from omtseg.data.find.masks import MaskFile, find_masks, find_predictions
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.find.patients import infer_patients
 from omtseg.data.labels import volume_column
@@ -45,6 +45,8 @@ def measure(masks: str, out: str, *, scans: str | None = None, reading: ReadOpti
     _require_own_folder(out)
     if not (files := find_masks(masks, reading.task)):
         raise InputError(f"{masks} holds no masks. Give a mask, a folder of masks or a labelled data set.")
+    # A correction that was saved beside a prediction, say as .seg.nrrd, takes its place.
+    files = find_predictions(masks, files, reading.task) | files
     scanned = _find_scans(scans, reading, files) if scans else {}
     if not scans:
         with suppress(InputError):  # a folder of masks has none
@@ -75,8 +77,9 @@ def measure(masks: str, out: str, *, scans: str | None = None, reading: ReadOpti
         for row in rows:
             case = row["case"]
             # A row that is as before keeps a user's changes.
-            source = Source(masks, files[case].path, input=key_of(row), mask_digest=key_of(row), visit=visits[case])
-            table.add(row, source)
+            key = key_of(row)
+            source = Source(masks, files[case].path, input=key, mask_digest=key, visit=visits[case])
+            table.add(row, source.without_paths() if case in scanned and scanned[case].series else source)
         departed = table.departed_from(masks, files)
         table.save(dict.fromkeys(departed, False))
         status.failures += [{"case": r["case"], "message": r["message"]} for r in rows if r["status"] == "failed"]

@@ -238,7 +238,7 @@ def _corrected_before_records(job: Predicting, refused: Sequence[CaseFiles], tab
             noted_row = {key: value for key, value in row.items() if key != "case"}
             note = earlier.noted.note | {**origin.noted, "row": noted_row}
             keep_corrected_record(job.out, name, note, asdict(origin))
-            yield job.corrected_row(earlier) | {"input": origin.input}
+            yield job.corrected_row(unnoted[name], earlier) | {"input": origin.input}
 
 
 def _has_volumes_of(saved: Row, row: Row) -> bool:

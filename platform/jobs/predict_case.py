@@ -11,8 +11,11 @@ from omtseg.cluster.fanout import explain
 from omtseg.config.task import Task
 from omtseg.data import images
 from omtseg.data.case import Case
-from omtseg.data.find.files import CaseFiles
+from omtseg.data.clinical.dicom_seg import encode_dicom_seg
+from omtseg.data.find.files import CaseFiles, Series
+from omtseg.data.mask_grid import reference_sequence
 from omtseg.data.mask_notes import MaskNote, keep_record, read_record
+from omtseg.data.masks import mask_of
 from omtseg.errors import InputError
 from omtseg.infer.case_table import mask_path
 from omtseg.infer.earlier_mask import OF_ANOTHER_CASE, EarlierMask, Origin
@@ -54,7 +57,7 @@ class Predicting(Segmenting):
         """On S3, the cases with what a listing says of their files, which spares most requests for each."""
         if not storage.is_remote(self.out):
             return cases
-        results = {files.name: self._result_paths(files.name) for files in cases}
+        results = {files.name: self._result_paths(files) for files in cases}
         etags = storage.etags(path for paths in results.values() for path in paths)
         with_mask = (files for files in cases if etags.get(self.mask_path(files.name)))
         etags |= storage.etags(path for files in with_mask for path in files.scan_paths)
@@ -93,14 +96,14 @@ class Predicting(Segmenting):
     def _is_new(self, files: CaseFiles) -> bool:
         """Whether the listing had nothing under the names of the case's results."""
         etags = _etags(files)
-        return all(path in etags and etags[path] is None for path in self._result_paths(files.name))
+        return all(path in etags and etags[path] is None for path in self._result_paths(files))
 
     def _row_of_unchanged_files(self, files: CaseFiles) -> Row | None:
         """The row of a case whose listed files are those that its record knows as whole and current."""
         name, etags = files.name, _etags(files)
         if not etags.get(self.mask_path(name)) or (record := read_record(self.out, name)) is None:
             return None
-        wanted = [_mask_name(name), *([self._probabilities_name(name)] if self.probabilities else [])]
+        wanted = [_mask_name(name), *self._wanted_names(files)]
         if etags.get(storage.join(self.out, figure_name(name)), "not listed") is not None:
             wanted.append(figure_name(name))
         for result in wanted:
@@ -123,7 +126,7 @@ class Predicting(Segmenting):
             return {}
         name, outputs = files.name, OutputFolder(self.out)
         etags = {_mask_name(name): earlier.etag}
-        for companion in (figure_name(name), *([self._probabilities_name(name)] if self.probabilities else [])):
+        for companion in (figure_name(name), *self._wanted_names(files)):
             if (etag := _etags(files).get(outputs.path(companion))) and not outputs.is_users(companion):
                 etags[companion] = etag
         return etags
@@ -137,7 +140,7 @@ class Predicting(Segmenting):
         same_scans = noted is not None and earlier.is_of(origin)
         if conflict is None:
             assert noted is not None
-            if not same_scans or not self._is_in_scheme(noted.note) or self._lacks_companion(earlier.case):
+            if not same_scans or not self._is_in_scheme(noted.note) or self._lacks_companion(files):
                 return None
             about["mask_digest"] = earlier.remove_copied_text(self._probabilities_name(earlier.case))
             if not self.only_mask:
@@ -147,7 +150,7 @@ class Predicting(Segmenting):
         if overwrite:
             return None
         if noted and same_scans and not noted.intact:
-            return self.corrected_row(earlier) | about
+            return self.corrected_row(files, earlier) | about
         message = f"{earlier.path} {conflict}, so it was left alone. Choose another OUT, or add --overwrite."
         # Figures are shown only if they are this case's. They name the model that made them.
         figures = noted.row if noted and same_scans else {}
@@ -158,10 +161,24 @@ class Predicting(Segmenting):
             return False
         return "task" not in note or Task.model_validate(note["task"]) == self.written.with_sequences(())
 
-    def corrected_row(self, earlier: EarlierMask) -> Row:
+    def corrected_row(self, files: CaseFiles, earlier: EarlierMask) -> Row:
+        """The picture shows the model's mask, and so it goes. The DICOM-SEG follows the correction."""
+        assert earlier.file is not None
+        outputs, seg_name = OutputFolder(self.out), self._seg_name(files.name)
+        row = earlier.corrected_row() | {"mask_digest": earlier.digest}
         if not self.only_mask:
-            OutputFolder(self.out).remove(figure_name(earlier.case))  # it shows the model's mask
-        return earlier.corrected_row() | {"mask_digest": earlier.digest}
+            outputs.remove(figure_name(files.name))
+        if series := _series_of_mask(files):
+            try:
+                mask = mask_of(earlier.file, earlier.noted)
+                task, model = mask.task or self.written, row["model"]
+                outputs.write(
+                    seg_name, encode_dicom_seg(series, task, mask.labels, mask.affine, model=model, corrected=True)
+                )
+            except InputError as error:
+                outputs.remove(seg_name)
+                row["message"] += f" It has no DICOM-SEG. {explain(error)}"
+        return row
 
     def end(self, result: Segmentation, carried: Any) -> Row:
         """The mask goes first: nothing else can then cost it, and whoever wrote it also writes what belongs to it."""
@@ -186,12 +203,19 @@ class Predicting(Segmenting):
         companions = {}
         if self.probabilities:
             companions[self._probabilities_name(name)] = result.case.frame.encode(result.probabilities)
+        if series := _series_of_mask(plan.files):
+            try:
+                companions[self._seg_name(name)] = encode_dicom_seg(
+                    series, result.task, result.grid_labels, result.grid.affine, model=self.description.id
+                )
+            except InputError as error:  # The mask stands without it, and the next `predict` tries again.
+                row["message"] = explain(error)
         if not self.only_mask:
             row["replaced_another_case"] = plan.replaces_another_case
             try:
                 companions[figure_name(name)] = picture_of(result)
             except Exception as error:  # The mask stands without its picture.
-                row["message"] = f"No picture: {explain(error)}"
+                row["message"] = f"{row.get('message', '')} No picture: {explain(error)}".lstrip()
             self._keep_record(plan, content, companions, digest=row["mask_digest"])
         for companion, data in companions.items():
             (outputs.write_new if is_new else outputs.write)(companion, data)
@@ -211,7 +235,11 @@ class Predicting(Segmenting):
         """Write the mask, unless another command or the user has written to its place since `begin` looked."""
         path = self.mask_path(name)
         # What belongs to an earlier mask would mislead beside this one, also after a kill.
-        outdated = [self._probabilities_name(name), *([] if self.only_mask else [figure_name(name)])]
+        outdated = [
+            self._probabilities_name(name),
+            self._seg_name(name),
+            *([] if self.only_mask else [figure_name(name)]),
+        ]
         with locked(path):
             try:
                 if storage.digest(path) != replaces:
@@ -228,21 +256,39 @@ class Predicting(Segmenting):
     def mask_path(self, name: str) -> str:
         return storage.join(self.out, self.only_mask) if self.only_mask else mask_path(self.out, name)
 
-    def _result_paths(self, name: str) -> list[str]:
-        companions = (figure_name(name), self._probabilities_name(name))
+    def _result_paths(self, files: CaseFiles) -> list[str]:
+        name = files.name
+        companions = [
+            figure_name(name),
+            self._probabilities_name(name),
+            *([self._seg_name(name)] if files.series else []),
+        ]
         return [self.mask_path(name), *(storage.join(self.out, companion) for companion in companions)]
+
+    def _wanted_names(self, files: CaseFiles) -> list[str]:
+        """The files beside its mask without which a case is not finished."""
+        probabilities = [self._probabilities_name(files.name)] if self.probabilities else []
+        return [*probabilities, *([self._seg_name(files.name)] if _series_of_mask(files) else [])]
+
+    def _seg_name(self, name: str) -> str:
+        return f"{self.only_mask.removesuffix('.nii.gz')}.dcm" if self.only_mask else f"dicom/{name}.dcm"
 
     def _probabilities_name(self, name: str) -> str:
         if self.only_mask:
             return f"{self.only_mask.removesuffix('.nii.gz')}_probabilities.nii.gz"
         return f"probabilities/{name}_probabilities.nii.gz"
 
-    def _lacks_companion(self, name: str) -> bool:
-        """Whether the probabilities are wanted and not there, or the picture is damaged."""
+    def _lacks_companion(self, files: CaseFiles) -> bool:
+        """Whether a wanted file is not there, or the picture is damaged."""
         outputs = OutputFolder(self.out)
-        if self.probabilities and not outputs.has(self._probabilities_name(name)):
+        if not all(map(outputs.has, self._wanted_names(files))):
             return True
-        return not self.only_mask and outputs.is_damaged(figure_name(name))
+        return not self.only_mask and outputs.is_damaged(figure_name(files.name))
+
+
+def _series_of_mask(files: CaseFiles) -> Series | None:
+    """The DICOM series on whose grid the mask lies."""
+    return files.series.get(files.scans[reference_sequence(files.scans)])
 
 
 def _etags(files: CaseFiles) -> Mapping[str, str | None]:

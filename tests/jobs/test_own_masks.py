@@ -7,6 +7,7 @@ import shutil
 import deflate
 import numpy as np
 import pytest
+import SimpleITK
 
 from omtseg.data.case import read_case
 from omtseg.data.find.discovery import find_cases
@@ -216,6 +217,9 @@ def test_lesions_follow_their_masks_and_measure_agrees(run_predict, tmp_path):
     measure("out", "measured")
     assert lesions("measured") == lesions()
     assert [row | {"message": ""} for row in read_csv("out/cases.csv")] == read_csv("measured/cases.csv")
+
+    SimpleITK.WriteImage(SimpleITK.ReadImage("out/p1.nii.gz"), "out/p2.nrrd")  # as if it were p2's correction
+    assert [row["lesions"] for row in measure("out", "measured")] == [2, 2]
 
 
 def test_a_mask_from_before_lesions_were_noted_gets_them_on_a_rerun(run_predict, tmp_path):

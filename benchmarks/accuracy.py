@@ -1,6 +1,6 @@
 """Accuracy on real scans: `python -m benchmarks.accuracy PART DATA OUT`, where DATA holds `train` and `test`.
 
-preset       train the `cpu` preset, score it on `test`, and see how well the review flag finds the worst cases
+preset       train the `cpu` preset with two seeds, and score both on `test`
 views        cross-validate four views with one network and one training budget; never reads `test`
 batches      cross-validate a batch of 8 at three learning rates, beside one of 2; never reads `test`
 fine-tuning  train without the BraTS-Africa cases, fine-tune on them, and score both models on those of `test`
@@ -17,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
 from benchmarks.measuring import omtseg, show
 from omtseg.config import layers
@@ -80,21 +79,14 @@ def show_difference(name, one, other):
 
 
 def preset(data, out, arguments):
-    seconds, gigabytes = omtseg("train", data / "train", out / "run", "--preset", "cpu")
-    show("training, wall minutes", seconds / 60, most=30)
-    show("training, peak GB of all processes", gigabytes, most=8)
-    dice = case_dice(out / "run/model", data / "test", out)
-    means = show_dice("test", dice)
-    for region, mean, least in zip(GLIOMA.region_names, means, (0.88, 0.72, 0.69), strict=True):
-        show(f"Dice {region}", mean, least=least)
-    show("mean Dice", means.mean(), least=0.82)
-    rows = sorted(read_csv(str(out / "masks/cases.csv")), key=lambda row: np.mean(dice[row["case"]]))
-    for row in rows:
-        print(f"{row['case']:24} Dice {np.mean(dice[row['case']]):.3f}  doubt {row['doubt']:8}{row['review_reason']}")
-    show(
-        "rank correlation of doubt with Dice",
-        stats.spearmanr([float(row["doubt"]) for row in rows], range(len(rows))).statistic,
-    )
+    means = []
+    for seed in (0, 1):
+        run = out / f"seed-{seed}"
+        seconds, gigabytes = omtseg("train", data / "train", run, "--preset", "cpu", *sets(f"train.seed={seed}"))
+        show("training, wall minutes", seconds / 60, most=15)
+        show("training, peak GB of all processes", gigabytes, most=8)
+        means.append(show_dice(f"seed {seed}", case_dice(run / "model", data / "test", out / f"test-{seed}")).mean())
+    show("mean Dice of both seeds", np.mean(means), least=0.83)
 
 
 def compare(data, out, arguments, rivals):

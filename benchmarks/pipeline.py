@@ -50,8 +50,8 @@ def phase_two_map(case):
 
 def prepare_case(files, folder):
     case = relabelled(read_case(files, with_labels=True), MODEL.task)
-    scan, located = Scan.of(case, SETTINGS.data.scaling), torch.from_numpy(case.labels > 0).float()
-    write_shard(f"{folder}/shard", training_rows(PHASES[-1], scan, case, located, seed=0))
+    scan, located = Inference.start(case, PHASES, members=1).scan, torch.from_numpy(case.labels > 0).float()
+    write_shard(f"{folder}/shard", training_rows(PHASES[-1], scan, case, located, 0, dict.fromkeys(range(4), located)))
 
 
 def predict_case(files, labels, folder):

@@ -45,7 +45,7 @@ DILATIONS_MM = (0, 2, 3, 4, 5, 6, 8, 10)
 # Figure: heading, format, and which end is the worst.
 FIGURES = {
     "cpu_s": ("CPU seconds", ".2f", max),
-    "folded_percent": ("Folded cells, %", ".4f", max),
+    "folded_percent": ("Inverted cells, %", ".4f", max),
     "mass_error": ("Mass error", ".3f", max),
     "transport_cost": ("Transport cost", ".4f", max),
     "enlarged_ratio": ("Enlarged ratio", ".2f", min),
@@ -53,8 +53,8 @@ FIGURES = {
     "tetrahedra": ("Tetrahedra", ",.0f", max),
     "mass_distortion": ("Mass distortion", ".3f", max),
     "mass_ratio_sd": ("Local mass ratio, SD", ".3f", max),
-    "folded_before_repair": ("Folded tetrahedra before repair", ".0f", max),
-    "folded_tetrahedra": ("Folded tetrahedra", ".0f", max),
+    "folded_before_repair": ("Inverted tetrahedra before repair", ".0f", max),
+    "folded_tetrahedra": ("Inverted tetrahedra", ".0f", max),
 }
 # For the homotopy solver's medians at 1 mm.
 AT_MOST = {"cpu_s": 5.0, "folded_percent": 0.1, "mass_error": 0.10}

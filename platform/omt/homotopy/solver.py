@@ -81,7 +81,7 @@ def solve_homotopy(
     if not (figures["folded_mass"] <= _MAX_FOLDED_MASS and figures["mass_distortion"] <= _MAX_DISTORTION):
         raise MapError(
             f"The mesh could not follow this density in {partitions} homotopy steps: {figures['folded_mass']:.1%} of "
-            f"the mass is folded and the mass distortion is {figures['mass_distortion']:.2f}. "
+            f"the mass is in inverted cells, and the mass distortion is {figures['mass_distortion']:.2f}. "
             f"Use more omt.partitions, a lower gamma, or {_OTHER_SOLVER}."
         )
     mesh = mapped.mesh

@@ -46,15 +46,25 @@ def scored_case(name: str, random: np.random.Generator) -> CaseScores:
 
 @functools.cache
 def picture() -> bytes:
+    """That of a 1 mm phantom."""
     phantom = make_phantom(0, shape=(144, 176, 144), spacing_mm=(1.0, 1.0, 1.0))
-    return case_figure(dict(zip(GLIOMA_SEQUENCES, phantom.image, strict=True)), (1, 1, 1), GLIOMA, phantom.labels)
+    scans = dict(zip(GLIOMA_SEQUENCES, np.ascontiguousarray(phantom.image), strict=True))
+    draw = functools.partial(case_figure, scans, (1, 1, 1), GLIOMA, np.ascontiguousarray(phantom.labels))
+    show("one case's picture, ms", 1000 * best_seconds(draw))
+    show("  its file, kB", len(content := draw()) / 1e3)
+    return content
 
 
 def report(command: str, folder: str, names: Sequence[str], earlier_seconds: float = 0.0) -> None:
     for name in names[:MAX_FIGURES]:
         OutputFolder(folder).write(figure_name(name), picture())
-    show(f"{command}, s", earlier_seconds + best_seconds(lambda: write_report(folder), 1), most=20)
-    show("  its report.html, MB", Path(folder, "report.html").stat().st_size / 1e6, most=10)
+    seconds = best_seconds(lambda: write_report(folder), 1)
+    page = Path(folder, "report.html").read_bytes()
+    show(f"{command}, s", earlier_seconds + seconds, most=20)
+    show("  the report alone, s", seconds)
+    show("  its report.html, MB", len(page) / 1e6, most=10)
+    show("  cases with pictures", page.count(b'<figure class="case"'))
+    show("  cases with slices", page.count(b'<input type="range"'))
 
 
 def evaluation(folder: str, names: Sequence[str]) -> None:

@@ -80,19 +80,19 @@ class Canvas:
         """Like `grey` for labels, as (rows, columns) of a layer."""
         return np.asarray(self._placed(values, axis, FINER, Image.Resampling.NEAREST))
 
-    def mark(self, layer: Image.Image, pieces: Mapping[int, Box], axis: int, *, numbered: bool) -> None:
-        """Ring the small ones of `pieces`, each given by its box in the plane, and write the numbers beside them."""
+    def mark(self, layer: Image.Image, pieces: Mapping[int, Box], axis: int, numbers: Mapping[int, int]) -> None:
+        """Ring the small ones of `pieces`, each given by its box in the plane, and write their `numbers`."""
         draw, others = ImageDraw.Draw(layer), [other for other in range(3) if other != axis]
         extent_px, shape = np.take(self.extent_px, others), np.take(self.shape, others)
         taken: list[NDArray[np.float64]] = []
-        for number, box in pieces.items():
+        for piece, box in pieces.items():
             shares = 1 - np.array([[span.stop for span in box], [span.start for span in box]]) / shape
             low, high = FINER * ((self.side_px - extent_px) // 2 + shares * extent_px)
             centre, reach = (low + high) / 2, (high - low) / 2
             if (radius_px := float(np.linalg.norm(reach))) < _RINGED_RADIUS_PX:
                 draw.circle(centre.tolist(), radius_px + 6, outline=WHITE)
                 reach = np.full(2, radius_px + 6)
-            if numbered:
+            if number := numbers.get(piece):
                 # Beside the first corner of the piece at which it covers no other number.
                 places = (centre + (0.9 * reach + _NUMBER_PX / 2) * signs for signs in _CORNERS)
                 places_px = [np.clip(place, _NUMBER_PX / 2, layer.width - _NUMBER_PX / 2).round() for place in places]

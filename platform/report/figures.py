@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -16,7 +17,7 @@ from omtseg.report.canvas import PLANE_NAMES, Canvas, Drawn, sheet_of
 from omtseg.report.colours import Legend, class_colours, error_colours
 from omtseg.report.drawing import grey_window, tint, to_grey
 from omtseg.report.picture_file import Picture, encode
-from omtseg.report.planes import AXIAL, Pieces, Plane, Tour
+from omtseg.report.planes import AXIAL, MAX_NUMBERED, Pieces, Plane, Tour
 from omtseg.report.registration import Registration
 
 CUBE_LEGEND = "In the cube"
@@ -46,8 +47,14 @@ def pictured_sequences(sequences: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(best + names))[:2]
 
 
+def lesion_centres(rows: Sequence[Mapping[str, Any]], affine: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The centroids (L, 3) in a case's rows of lesions.csv, as voxel coordinates on the grid of `affine`."""
+    centres_mm = np.array([[row["x_mm"], row["y_mm"], row["z_mm"]] for row in rows], float).reshape(-1, 3)
+    return np.asarray(apply_affine(np.linalg.inv(affine), centres_mm), np.float64)
+
+
 def case_figure(
-    scans: Mapping[str, NDArray[Any]] | NDArray[Any] | None,
+    scans: Mapping[str, NDArray[Any]],
     spacing_mm: Sequence[float],
     task: Task,
     predicted: NDArray[np.uint8],
@@ -56,27 +63,32 @@ def case_figure(
     cube: NDArray[Any] | None = None,
     cube_labels: NDArray[np.uint8] | None = None,
     registration: Registration | None = None,
+    centres: NDArray[np.float64] | None = None,
 ) -> bytes:
     """The file of `picture_file.py`, which shows every piece of the mask on the `pictured_sequences` of `scans`.
 
     Each scan, `predicted` and `truth` are (I, J, K) in RAS order, and the last two hold class indices of `task`. With
     `truth` the colours are `error_colours`, and without it the classes' own. With no scan, the mask is drawn on black.
-    `cube` (n, n, n) adds its axial plane with the most tumour.
+    `cube` (n, n, n) adds its axial plane with the most tumour. Pieces are numbered by falling size, as lesions.csv
+    does. Where that was measured on another grid, they take their numbers from its `lesion_centres`.
     """
-    if not isinstance(scans, Mapping):
-        scans = {} if scans is None else {"": scans}
     if not scans and (box := bounding_box(predicted if truth is None else predicted | truth, margin=4)):
         predicted, truth = predicted[box], None if truth is None else truth[box]
     canvas = Canvas.of(predicted.shape, spacing_mm, min_field_mm=0.0 if scans else MIN_FIELD_MM)
-    painter = _Painter({name: scans[name] for name in pictured_sequences(scans)}, canvas, task, predicted, truth)
-    tour = Tour.of(painter.pieces)
+    pieces = Pieces.of(predicted, truth)
+    lesions = {piece: piece for piece in range(1, MAX_NUMBERED + 1)} if truth is None else {}
+    if centres is not None and scans and truth is None:
+        lesions = pieces.matched(centres, spacing_mm)
+    shown = {name: scans[name] for name in pictured_sequences(scans)}
+    painter = _Painter(shown, canvas, task, predicted=predicted, truth=truth, pieces=pieces, lesions=lesions)
+    tour = Tour.of(pieces)
 
     views = [painter.plane(plane, PLANE_NAMES[plane.axis]) for plane in tour.planes]
     if truth is None:
         views += painter.planes_of_unseen_classes(tour.planes)
     if tour.unseen.any():
         views.append(painter.projection(tour.unseen))
-    legends = {"": _used(painter.colours, painter.codes(tuple(painter.pieces.voxels)))}
+    legends = {"": _used(painter.colours, painter.codes(tuple(pieces.voxels)))}
     if cube is not None:
         labels = np.zeros(cube.shape, np.uint8) if cube_labels is None else cube_labels
         views.append(_cube_view(cube, labels, class_colours(task)))
@@ -106,10 +118,8 @@ class _Painter:
     task: Task
     predicted: NDArray[np.uint8]
     truth: NDArray[np.uint8] | None
-
-    @cached_property
-    def pieces(self) -> Pieces:
-        return Pieces.of(self.predicted, self.truth)
+    pieces: Pieces
+    lesions: dict[int, int]  # the number that is written beside each piece, if any
 
     @cached_property
     def colours(self) -> Legend:
@@ -125,7 +135,7 @@ class _Painter:
 
     def codes(self, where: tuple[Any, ...]) -> NDArray[np.uint8]:
         """The entry of `colours`, counted from 1, of the voxels at an index."""
-        predicted = self.predicted[where]
+        predicted: NDArray[np.uint8] = self.predicted[where]
         return predicted if self.truth is None else self._error_codes[predicted, self.truth[where]]
 
     def plane(self, plane: Plane, caption: str) -> Drawn:
@@ -134,9 +144,9 @@ class _Painter:
         marked = {}
         if self.pieces.count > 1 and codes.any():
             marked = self.pieces.boxes(self.pieces.voxels[plane.axis] == plane.level, plane.axis)
-        if marked and self.truth is None:
-            named = ", ".join(map(str, list(marked)[:_MOST_NAMED])) + " and more" * (len(marked) > _MOST_NAMED)
-            caption += f": lesion{'s' * (len(marked) > 1)} {named}"
+        if numbers := sorted(self.lesions[piece] for piece in marked if piece in self.lesions):
+            named = ", ".join(map(str, numbers[:_MOST_NAMED])) + " and more" * (len(numbers) > _MOST_NAMED)
+            caption += f": lesion{'s' * (len(numbers) > 1)} {named}"
         marked.pop(1, None)  # the largest piece needs no pointing out
         return self._drawn(caption, plane.axis, greys, codes, marked)
 
@@ -175,7 +185,7 @@ class _Painter:
             opacity = _CLASS_OPACITY if self.truth is None else _ERROR_OPACITY
             layer = tint(self.canvas.codes(codes, axis), self.colours, opacity if self.scans else 1.0)
             if marked:
-                self.canvas.mark(layer, marked, axis, numbered=self.truth is None)
+                self.canvas.mark(layer, marked, axis, self.lesions)
         return Drawn(caption, axis, panels, layer)
 
 

@@ -1,6 +1,7 @@
 """Which planes to show, so that a reader sees every piece of a mask. Volumes are (I, J, K) in RAS order."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,7 @@ SAGITTAL, CORONAL, AXIAL = range(3)
 MAX_NUMBERED = 40  # pieces. Smaller ones are seen together, in one projection
 MAX_FURTHER_PLANES = 6
 EVEN_SLICES = 32
+_MATCH_MM = 4.0  # by which resampling may move a small piece
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Pieces:
     shape: tuple[int, ...]
     count: int
     voxels: NDArray[np.intp]  # (3, N)
-    numbers: NDArray[np.int32]  # (N,), from 1 by falling size, as in lesions.csv
+    numbers: NDArray[np.int32]  # (N,), from 1 by falling size
     weights: NDArray[np.intp]  # (N,), how much each voxel counts in the choice of a plane
 
     @classmethod
@@ -53,6 +55,21 @@ class Pieces:
         rows, levels = min(self.count, MAX_NUMBERED), self.shape[axis]
         cells = (np.minimum(self.numbers, rows + 1) - 1) * levels + self.voxels[axis]
         return np.bincount(cells, self.weights, (rows + 1) * levels).reshape(-1, levels)[:rows]
+
+    def matched(self, centres: NDArray[np.float64], spacing_mm: Sequence[float]) -> dict[int, int]:
+        """The lesion, counted from 1, that each numbered piece is, given the lesions' centroids (L, 3) in voxels.
+
+        A mask that was measured on another grid may have its pieces in another order, or have more or fewer.
+        """
+        count = min(self.count, MAX_NUMBERED)
+        sizes, *sums = (np.bincount(self.numbers, of, count + 1)[1 : count + 1] for of in (None, *self.voxels))
+        lesions: dict[int, int] = {}
+        for piece, (size, total) in enumerate(zip(sizes, np.transpose(sums), strict=True), 1):
+            apart_mm = np.linalg.norm((centres - total / size) * spacing_mm, axis=1)
+            apart_mm[[lesion - 1 for lesion in lesions.values()]] = np.inf
+            if apart_mm.min(initial=np.inf) < _MATCH_MM + np.cbrt(size * math.prod(spacing_mm)) / 2:
+                lesions[piece] = int(apart_mm.argmin()) + 1
+        return lesions
 
     def boxes(self, chosen: NDArray[np.bool_], axis: int) -> dict[int, Box]:
         """The box of each numbered piece among the `chosen` voxels (N,), seen along `axis`."""

@@ -32,7 +32,7 @@ def sections(saved: Saved, ranked_trials: Mapping[str, str]) -> Iterator[Section
     if gains := list(_gains(saved)):
         caption = "Each held-out case is scored with the starting model and with the new one."
         yield table("gains", "Gain from fine-tuning", caption, gains)
-    if history and not ranked_trials:
+    if history and "trial" not in history[0]:
         caption = "Under a time limit (max_minutes), fewer epochs may run than were asked for."
         yield table("networks", "Networks", caption, list(_networks(history)))
     if charts := learning_curves(history, ranked_trials, saved.task.region_names):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nibabel.affines import from_matvec
 from PIL import Image
 from scipy import ndimage
 
@@ -12,7 +13,7 @@ from omtseg.config.schemes import GLIOMA, SCHEMES, build_task
 from omtseg.infer.lesions import measure_lesions
 from omtseg.report.colours import class_colours, error_colours
 from omtseg.report.cube import cube_picture
-from omtseg.report.figures import CUBE_LEGEND, case_figure
+from omtseg.report.figures import CUBE_LEGEND, case_figure, lesion_centres
 from omtseg.report.picture_file import decode
 from omtseg.report.planes import MAX_NUMBERED, Pieces, Tour
 from omtseg.report.registration import Registration
@@ -97,6 +98,19 @@ def test_a_piece_off_the_three_planes_gets_its_own_under_its_number_in_the_table
         assert painted(layer, (255, 255, 255)).any()
     assert picture.slices[picture.start].overlay == picture.views[0].overlay
     assert [index for index, view in enumerate(picture.slices) if view.overlay] == [1, 2, 3, 10, 11, 12, 13, 14, 20]
+
+
+def test_pieces_take_their_numbers_from_a_table_that_was_measured_on_a_finer_grid():
+    fine = np.zeros((100, 100, 100), np.uint8)
+    # At 4 mm along the last axis, the second piece shrinks below the third, and the fourth is lost.
+    fine[30:50, 40:60, 40:60] = fine[80:90, 80:90, 7:14] = fine[4:12, 10:20, 78:83] = fine[70:76, 10:16, 91:93] = 1
+    rows = measure_lesions(fine, np.eye(4), GLIOMA).rows
+    affine = from_matvec(np.diag(SPACING), (0, 0, 2))
+    coarse = fine[:, ::2, 2::4] + box(np.s_[2:4, 45, 6])
+    picture = decode(case_figure(FLAT, SPACING, GLIOMA, coarse, centres=lesion_centres(rows, affine)))
+    assert [view.caption for view in picture.views[3:]] == ["axial: lesion 3", "axial: lesion 2", "axial"]
+    empty = case_figure(FLAT, SPACING, GLIOMA, box(0, 0), centres=lesion_centres([], affine))
+    assert len(decode(empty).views) == 3
 
 
 def test_a_small_enhancing_focus_in_a_large_tumour_is_shown():

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 from omtseg import storage
 from omtseg.cluster.fanout import fan_out
@@ -167,11 +167,11 @@ def evaluate(
         )
 
 
-def _each[Item](given: Item | Sequence[Item] | None) -> list[Item]:
+def _each(given: str | Task | Sequence[str | Task] | None) -> list[Any]:
     """An argument that takes one value or several, as a list."""
     if isinstance(given, list | tuple):
         return list(given)
-    return [cast(Item, given)] if given else []
+    return [given] if given else []
 
 
 def _scheme_names(schemes: Sequence[str | Task]) -> str:

@@ -94,7 +94,7 @@ def _resampled_means(sums: NDArray[np.float64], counts: NDArray[np.float64]) -> 
         return _binned_means(np.sort(mean + (sums - mean * counts) / counts.mean()), np.random.default_rng(0))
     columns = np.stack([sums, counts], axis=1)
     totals = np.concatenate([batch.astype(float) @ columns for batch in _times_drawn(sums.size)])
-    return totals[:, 0] / totals[:, 1]
+    return np.asarray(totals[:, 0] / totals[:, 1])
 
 
 @functools.lru_cache(maxsize=1)

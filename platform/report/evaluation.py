@@ -11,7 +11,7 @@ from omtseg.report.prose import counted
 from omtseg.report.saved import Row, Saved, grouped, number
 from omtseg.report.score_plots import agreement_names, distribution_name
 
-_FEW = f"It takes {MIN_PATIENTS} patients"
+_FEW = f"It is blank below {MIN_PATIENTS} patients"
 _MEANINGS = {
     "score": "Dice is the overlap with the reference, from 0 to 1. HD95 is a distance between the surfaces, in mm. "
     "Lesion-wise scores are means over lesions, in which a missed or false one counts as much as a found one",
@@ -75,7 +75,7 @@ def sections(saved: Saved) -> list[Section]:
         saved,
         "distributions",
         "Distribution of scores",
-        "Each dot is a case. A box runs from the first to the third quartile, and its bar is the median.",
+        "Each dot is a case, and their number is in brackets. A box spans the quartiles, and its bar is the median.",
         {f"The distribution of {title}": distribution_name(metric) for metric, title in TITLES.items()},
     )
     found += _plots(
@@ -83,7 +83,7 @@ def sections(saved: Saved) -> list[Section]:
         "agreement",
         "Agreement of volumes",
         "Each dot is a case. The solid line is the bias: the mean of predicted minus reference volume. The dashed "
-        f"limits of agreement are 1.96 SD from it, and take {MIN_PATIENTS} patients. A failed case has no volume.",
+        f"limits of agreement are 1.96 SD from it, given {MIN_PATIENTS} patients or more. Failed cases are absent.",
         {f"The volumes of {region}": name for region, name in agreement_names([*grouped(summary, "region")]).items()},
     )
     paragraphs = list(filter(None, saved.text("methods.txt").splitlines()))

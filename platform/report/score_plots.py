@@ -71,7 +71,10 @@ def _distribution(
 ) -> bytes:
     """A row for each region and subset: the cases as dots, a box from quartile to quartile, and the median."""
     labels, canvas = _labels(subsets), _Canvas()
-    longest = _counted(max(labels, key=len), max(len(subset.cases) for subset in subsets))
+    heading = 20 if len(subsets) > 1 else 0  # a lone row is named after its region
+    longest = _counted(
+        max(labels if heading else map(_short, regions), key=len), max(len(subset.cases) for subset in subsets)
+    )
     left = round(24 + _CHARACTER * len(longest))
     ticks: Sequence[float] = _DISTANCE_TICKS_MM if WORST[metric] else (0, 0.2, 0.4, 0.6, 0.8, 1)
     scale: Callable[[float], float] = math.log1p if WORST[metric] else float
@@ -79,19 +82,20 @@ def _distribution(
     def x_of(value: float) -> float:
         return place(scale(min(value, ticks[-1])), [0, scale(ticks[-1])], left, _RIGHT)
 
-    bottom = 8 + len(regions) * (len(subsets) * _ROW + 20)
+    bottom = 8 + len(regions) * (len(subsets) * _ROW + heading)
     for tick in ticks:
         canvas.line(x_of(tick), 8, x_of(tick), bottom)
         canvas.text(x_of(tick), bottom + 16, f"{tick:g}")
     canvas.text((left + _RIGHT) / 2, bottom + 36, TITLES[metric] + (", logarithmic" if WORST[metric] else ""))
     top, random = 8, np.random.default_rng(0)
     for region in regions:
-        canvas.text(8, top + 15, _short(region), "start", ' font-weight="bold"')
-        top += 20
+        if heading:
+            canvas.text(8, top + 15, _short(region), "start", ' font-weight="bold"')
+            top += heading
         for subset, label in zip(subsets, labels, strict=True):
             values = np.sort([case.score(region, metric) for case in subset.cases if case.counts_in(region)])
             middle, top = top + _ROW / 2, top + _ROW
-            canvas.text(left - 8, middle + 4, _counted(label, values.size), "end")
+            canvas.text(left - 8, middle + 4, _counted(label or _short(region), values.size), "end")
             if values.size:
                 shown = values[_evenly(values.size, MAX_DOTS // (len(regions) * len(subsets)))]
                 dots = [(x_of(value), middle + random.uniform(-7, 7)) for value in shown]
@@ -119,7 +123,7 @@ def _agreement(subsets: Sequence[Subset], region: str, colours: dict[tuple[str, 
         value for *_, differences, levels in series for value in (differences.min(), differences.max(), *levels)
     )
     y_ticks = round_ticks([0, *extremes], smallest_step=0.01)
-    left, top, bottom, canvas = 66, 30, 270, _Canvas()
+    left, top, bottom, canvas = 66, 38, 278, _Canvas()
     canvas.text(8, 19, f"{_short(region)} volume", "start", ' font-weight="bold"')
     for tick in y_ticks:
         y = place(tick, y_ticks, bottom, top)

@@ -9,9 +9,11 @@ import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 from PIL import Image
+from scipy import ndimage
 
 from omtseg.config.sequences import sequence_order
 from omtseg.config.task import Task
+from omtseg.data.case import Case
 from omtseg.metrics.boxes import Box, bounding_box
 from omtseg.report.canvas import PLANE_NAMES, Canvas, Drawn, sheet_of
 from omtseg.report.colours import Legend, class_colours, error_colours
@@ -51,6 +53,14 @@ def lesion_centres(rows: Sequence[Mapping[str, Any]], affine: NDArray[np.float64
     """The centroids (L, 3) in a case's rows of lesions.csv, as voxel coordinates on the grid of `affine`."""
     centres_mm = np.array([[row["x_mm"], row["y_mm"], row["z_mm"]] for row in rows], float).reshape(-1, 3)
     return np.asarray(apply_affine(np.linalg.inv(affine), centres_mm), np.float64)
+
+
+def on_grid_of(case: Case, labels: NDArray[np.uint8], affine: NDArray[np.float64]) -> NDArray[np.uint8]:
+    """A mask that lies on the grid of `affine`, at the case's own voxels, so that it can be drawn on the scans."""
+    to_mask = np.linalg.solve(affine, case.frame.affine)
+    return np.asarray(
+        ndimage.affine_transform(labels, to_mask, output_shape=case.brain.shape, order=0, mode="grid-constant")
+    )
 
 
 def case_figure(

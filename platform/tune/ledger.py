@@ -57,7 +57,7 @@ class Ledger:
         if trial.status == "running":
             rung = max(trial.rungs)
             news = (
-                f"validation Dice {trial.rungs[rung]:.4f} after {rung / QUARTERS:.0%} of its training, without voting"
+                f"validation Dice {trial.rungs[rung]:.4f} after {rung / QUARTERS:.0%} of its training, by one network"
             )
             if stop:
                 trial = trial.model_copy(update={"status": "stopped", "message": news})

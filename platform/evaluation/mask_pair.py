@@ -66,6 +66,11 @@ class MaskPair:
         )
 
 
+def was_moved(truth: Mask, placed: Mask) -> bool:
+    """Whether following the registration of raw scans has changed a reference."""
+    return placed is not truth and not (truth.grid.matches(placed.grid) and np.array_equal(truth.labels, placed.labels))
+
+
 def _noted(mask: Mask, column: str) -> Any:
     """A cell of the row that `predict` noted for its mask."""
     row = (mask.note or {}).get("row")

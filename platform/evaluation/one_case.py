@@ -12,12 +12,13 @@ from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain
 from omtseg.config.schemes import GLIOMA
 from omtseg.config.task import Task
-from omtseg.data.case import read_case
+from omtseg.data.case import Case, read_case
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import count_classes
 from omtseg.data.masks import Mask, MaskFile, own_prediction, read_mask
+from omtseg.data.moved_reference import beside_prediction, brain_on
 from omtseg.errors import InputError, OmtsegError
-from omtseg.evaluation.mask_pair import MaskPair
+from omtseg.evaluation.mask_pair import MaskPair, was_moved
 from omtseg.infer.earlier_mask import is_made_from
 from omtseg.metrics.boxes import EMPTY_BOX, Box, bounding_box
 from omtseg.metrics.cases import FAILED, CaseScores
@@ -94,24 +95,26 @@ def evaluate_case(job: CaseJob) -> CaseResult:
     """The case's scores for each set of predictions. The first set is also drawn."""
     require_shared(job.out)
     results: list[ScoredPrediction] = []
-    truth = drawn = None
+    truth = drawn = raw = None
     for source in job.predictions:
         try:
             truth = truth or _read_reference(job)
             predicted = _read_prediction(source, job) if source else None
+            moved, case = beside_prediction(truth, predicted, job.scans) if predicted else (truth, None)
             # An empty reference needs no scheme.
-            pair = MaskPair.of(predicted, replace(truth, task=truth.task or (predicted and predicted.task) or GLIOMA))
+            pair = MaskPair.of(predicted, replace(moved, task=truth.task or (predicted and predicted.task) or GLIOMA))
             facts = MaskFacts.of(predicted) if predicted else MaskFacts()
-            results.append(ScoredPrediction(pair.scores(job.case, job.rule), facts, compared_in=pair.task))
+            scores = replace(pair.scores(job.case, job.rule), reference_moved=was_moved(truth, moved))
+            results.append(ScoredPrediction(scores, facts, compared_in=pair.task))
             if len(results) == 1:
-                drawn = pair
+                drawn, raw = pair, case
         except Exception as error:  # One bad case must not stop the others.
             results.append(_failed(job, explain(error)))
     outputs, figure = OutputFolder(job.out), figure_name(job.case)
     try:
         outputs.remove(figure)  # first, so that no failure leaves an earlier evaluation's picture
         if drawn:
-            outputs.write(figure, _picture(drawn, job.scans))
+            outputs.write(figure, _picture(drawn, job.scans, raw))
     except Exception as error:  # The scores stand without their picture.
         scores = results[0].scores
         message = f"{scores.message} No picture: {explain(error)}".lstrip()
@@ -174,18 +177,20 @@ def _read_prediction(source: MaskSource, job: CaseJob) -> Mask:
     return mask
 
 
-def _picture(pair: MaskPair, scans: CaseFiles | None) -> bytes:
+def _picture(pair: MaskPair, scans: CaseFiles | None, raw: Case | None) -> bytes:
     truth = pair.truth
-    background, box = _background(scans, truth) if scans else ({}, ())
+    background, box = _background(scans, truth, raw) if scans else ({}, ())
     return case_figure(background, truth.spacing_mm, pair.task, pair.predicted_labels[box], truth=truth.labels[box])
 
 
-def _background(scans: CaseFiles, truth: Mask) -> tuple[dict[str, NDArray[Any]], Box]:
+def _background(scans: CaseFiles, truth: Mask, raw: Case | None) -> tuple[dict[str, NDArray[Any]], Box]:
     """The brain in the pictured sequences and its box in the reference's grid, unless it is unreadable or elsewhere."""
     try:
-        case = read_case(scans, pictured_sequences(scans.scans))
+        case = raw or read_case(scans, pictured_sequences(scans.scans))
     except (OmtsegError, OSError):
         return {}, ()
+    if case.preparation:
+        return brain_on(case, truth.grid)
     crop_to_grid = np.linalg.solve(truth.affine, case.frame.affine)
     starts = np.rint(crop_to_grid[:3, 3]).astype(int)
     box = tuple(slice(start, start + length) for start, length in zip(starts, case.brain.shape, strict=True))

@@ -16,16 +16,20 @@ from omtseg.report.prose import counted, listed
 from omtseg.report.score_plots import score_plots
 from omtseg.storage.markup import one_line
 from omtseg.storage.outputs import OutputFolder
-from omtseg.storage.tables import decode_csv, encode_csv
+from omtseg.storage.tables import encode_csv
 
 Row = dict[str, Any]
 
+_P_VALUES = ("p", "p_holm")  # which rounding could turn into 0
 
-def write_table(outputs: OutputFolder, name: str, rows: Sequence[Row]) -> list[dict[str, str]]:
-    """Write a table and return its cells. With no rows, remove the one that an earlier command may have left."""
-    content = encode_csv([{key: _rounded(key, value) for key, value in row.items()} for row in rows])
-    _write(outputs, name, content if rows else b"")
-    return decode_csv(content, name)
+
+def write_table(outputs: OutputFolder, name: str, rows: Sequence[Row]) -> None:
+    """Write a table to six decimals. With no rows, remove the one that an earlier command may have left."""
+    rounded = [
+        {key: round(v, 6) if isinstance(v, float) and key not in _P_VALUES else v for key, v in row.items()}
+        for row in rows
+    ]
+    _write(outputs, name, encode_csv(rounded) if rows else b"")
 
 
 def write_results(outputs: OutputFolder, models: Models, comparison: Sequence[Row] = (), by: str = "") -> list[Row]:
@@ -36,8 +40,8 @@ def write_results(outputs: OutputFolder, models: Models, comparison: Sequence[Ro
         for part in parts
         for summary in summarise_cases(part.cases, part.split)
     ]
-    tables = summary_tables(write_table(outputs, "table.csv", rows), by)
-    tables += comparison_tables(decode_csv(encode_csv(comparison), "comparison.csv"), next(iter(models)), by)
+    write_table(outputs, "table.csv", rows)
+    tables = summary_tables(_as_text(rows), by) + comparison_tables(_as_text(comparison), next(iter(models)), by)
     for name, written_as in (("table.md", as_markdown), ("table.tex", as_latex)):
         _write(outputs, name, written_as(tables).encode() if tables else b"")
     plots = score_plots(parts) if rows else {}
@@ -66,8 +70,8 @@ def scoring_methods(models: Models, by: str = "") -> str:
         terms = f"{counted(rule.dilation, 'dilation')}, lesions of up to {rule.ignored_mm3:g} mm³ ignored"
         rules[terms].append(rule.name)
     sentences = [
-        f"The masks of {listed([_cases(part.cases, part.split) for part in parts])} were scored on the voxel grids of "
-        f"their references, for {listed(region_names(first))}, by the Dice coefficient and the 95th-percentile "
+        f"The masks of {listed([_cases(part.cases, part.split) for part in parts])} were scored on the scans' own "
+        f"voxel grids, for {listed(region_names(first))}, by the Dice coefficient and the 95th-percentile "
         "Hausdorff distance (HD95).",
         "Both were also computed lesion by lesion, as in the BraTS 2023 challenge ("
         + "; ".join(f"{listed(names)}: {terms}" for terms, names in rules.items())
@@ -75,6 +79,11 @@ def scoring_methods(models: Models, by: str = "") -> str:
         f"A region that was empty in both masks scored Dice 1 and HD95 0 mm; a region empty in only one, a missed "
         f"lesion and a false lesion scored 0 and {WORST_HD95_MM:g} mm.",
     ]
+    if moved := {case.case for case in cases if case.reference_moved}:
+        sentences.append(
+            f"In {counted(len(moved), 'case')}, the reference was moved to the mask's grid by the rigid registration "
+            "of the scan that it was drawn on."
+        )
     if missing := sum(case.status == MISSING for case in cases):
         sentences.append(f"Missing predictions ({missing}) were counted as empty.")
     if failed := sum(case.status == FAILED for case in cases):
@@ -113,11 +122,8 @@ def _cases(cases: Sequence[CaseScores], split: str) -> str:
     return counted(len(cases), f"{split} case") + (f" of {counted(patients, 'patient')}" * (patients < len(cases)))
 
 
-def _rounded(column: str, value: Any) -> Any:
-    """To six decimals, or to six digits for a p-value, which must not become 0."""
-    if not isinstance(value, float):
-        return value
-    return float(f"{value:.6g}") if column in ("p", "p_holm") else round(value, 6)
+def _as_text(rows: Sequence[Row]) -> list[dict[str, str]]:
+    return [{key: "" if value is None else str(value) for key, value in row.items()} for row in rows]
 
 
 def _write(outputs: OutputFolder, name: str, content: bytes) -> None:

@@ -39,6 +39,9 @@ class MeasuredRegion(RegionScores):
     true_ml: float
 
 
+_BLANK: dict[str, Any] = dict.fromkeys(column.name for column in fields(MeasuredRegion))
+
+
 @dataclass(frozen=True)
 class CaseScores:
     """One case's scores by region. Those of a failed case are None, and count as the worst.
@@ -54,6 +57,7 @@ class CaseScores:
     message: str = ""
     confusion: Confusion = field(default_factory=Counter)
     not_assessed: frozenset[str] = frozenset()
+    reference_moved: bool = False  # with the scan that it was drawn on, to the mask's grid
     split: str = TEST
     patient: str = ""  # unknown, so the case counts as a patient of its own
     group: str = ""  # such as its site
@@ -67,10 +71,10 @@ class CaseScores:
 
     def cells(self, region: str) -> dict[str, Any]:
         """Each measure of a region, as the tables show it."""
-        measured, blank = self.regions[region], dict.fromkeys(column.name for column in fields(MeasuredRegion))
+        measured = self.regions[region]
         if measured is None:
-            return blank | WORST
-        return blank | {"true_ml": measured.true_ml} if region in self.not_assessed else asdict(measured)
+            return _BLANK | WORST
+        return _BLANK | {"true_ml": measured.true_ml} if region in self.not_assessed else vars(measured).copy()
 
     def score(self, region: str, metric: str) -> float:
         measured = self.regions[region]

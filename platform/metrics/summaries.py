@@ -86,13 +86,14 @@ def summarise_cases(cases: Sequence[CaseScores], split: str) -> list[ScoreSummar
         statuses, rule = Counter(case.status_of(region) for case in having), rule_names(having)
         counted = [case for case in having if case.counts_in(region)]
         patients, left_out = patients_of(counted), statuses[NOT_ASSESSED]
+        owners = patients if (patient_count := len(set(patients))) < len(patients) else None  # None is quicker
         for metric, worst in WORST.items():
             values = [case.score(region, metric) for case in counted]
             summaries.append(
                 ScoreSummary(
                     region=region,
                     metric=metric,
-                    **(vars(summarise(values, patients)) if values else {}),
+                    **(vars(summarise(values, owners)) if values else {}),
                     expected=len(having),
                     scored=statuses[OK],
                     missing=statuses[MISSING],
@@ -101,7 +102,7 @@ def summarise_cases(cases: Sequence[CaseScores], split: str) -> list[ScoreSummar
                     rule=rule,
                     split=split,
                     cases=len(counted),
-                    patients=len(set(patients)),
+                    patients=patient_count,
                     not_assessed=left_out,
                     worst_case_mean=float(np.mean(values + [worst] * left_out)) if left_out else None,
                 )

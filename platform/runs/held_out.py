@@ -17,9 +17,10 @@ from omtseg.data.images.frame import Grid
 from omtseg.data.images.placing import lacks_affine
 from omtseg.data.labels import in_task
 from omtseg.data.masks import Mask, mask_of
+from omtseg.data.moved_reference import on_grid_of
 from omtseg.errors import Failure
 from omtseg.evaluation.cohort import HELD_OUT, HELD_OUT_TABLE
-from omtseg.evaluation.mask_pair import MaskPair
+from omtseg.evaluation.mask_pair import MaskPair, was_moved
 from omtseg.evaluation.results import remove_outdated, scoring_methods, write_methods, write_results
 from omtseg.infer.result import Segmentation
 from omtseg.metrics.cases import FAILED, OK, TEST, VALIDATION, CaseScores, MeasuredRegion
@@ -83,9 +84,12 @@ class _Scoring(Segmenting):
         name = result.case.name
         del result.row["seconds"]  # so that a run writes the same files every time
         predicted = Mask(result.grid_labels, result.grid, result.task, note={"row": result.row})
-        scores = MaskPair.of(predicted, self._reference(carried, result.case)).scores(name, rule_for_case(name))
+        truth = self._reference(carried, result.case)
+        placed = on_grid_of(result.case, truth)
+        scores = MaskPair.of(predicted, placed).scores(name, rule_for_case(name))
         row: Row = {"case": name, "doubt": result.row["doubt"], "not_assessed": sorted(scores.not_assessed)}
         row["regions"] = {region: measured and asdict(measured) for region, measured in scores.regions.items()}
+        row["reference_moved"] = was_moved(truth, placed)
         if self.out:
             outputs, mask = OutputFolder(self.out), result.encode({})
             outputs.write(mask_name(name), mask)
@@ -102,7 +106,7 @@ class _Scoring(Segmenting):
         """The whole label on its own grid. The case's own is cropped to the brain, and may be averaged."""
         assert files.label is not None
         file = images.read(files.label, files.scheme)
-        if lacks_affine(Grid.of(file), beside=case.frame.grid):
+        if not case.preparation and lacks_affine(Grid.of(file), beside=case.frame.grid):
             file = replace(file, header=case.frame.grid.header)
         truth = mask_of(file, None, case.task, trust=True, declared=True)
         return replace(truth, labels=in_task(truth.labels, truth.task or self.task, self.task), task=self.task)
@@ -228,5 +232,6 @@ def _scores_in(row: Row, patient: str) -> CaseScores:
         regions={region: MeasuredRegion(**measured) for region, measured in row.get("regions", {}).items()},
         message=row.get("message", ""),
         not_assessed=frozenset(row.get("not_assessed", ())),
+        reference_moved=row.get("reference_moved", False),
         patient=patient,
     )

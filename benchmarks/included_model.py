@@ -30,6 +30,7 @@ SETTINGS = {
     **{f"{section}.learning_rate": 0.008 for section in ("net0", "train")},
     **{f"{section}.weight_decay": 0.05 for section in ("net0", "train")},
     **{f"{section}.frozen_norm": 0.2 for section in ("net0", "train")},
+    "net0.second_lesions": 0.2,
     "train.validations": 1,  # so that no validation label chooses a checkpoint
     "train.keep_best": 1,
     "train.compile": False,

@@ -24,6 +24,7 @@ PLAIN = {
     "augment.missing": 0,
     "augment.thick_slices": 0,
     "augment.contrast": 0,
+    "train.second_lesions": 0,
     "predict.fit": False,
 }
 TINY = SMALL | PLAIN

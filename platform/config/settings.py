@@ -137,6 +137,7 @@ class Schedule(Section):
     frozen_norm: ShareBelowOne = setting(
         0.0, "The last share of the epochs, in which batch norm uses its stored statistics"
     )
+    second_lesions: Share = setting(0.0, "The share of samples that get a small copy of their tumour elsewhere")
     max_minutes: Positive | None = setting(
         None, "Shortens the schedule to fit. Setting the epochs lifts a preset's limit"
     )

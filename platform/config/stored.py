@@ -79,6 +79,8 @@ ADDED: dict[str, Any] = {
     "train.compile": True,
     "train.tracker": "none",
     "view.false_alarms": 0.0,
+    "net0.second_lesions": 0.0,
+    "train.second_lesions": 0.0,
     "network.mirrored": False,
     "augment.contrast": 0.0,
     "augment.thick_slices": 0.0,

@@ -97,6 +97,13 @@ def block_shares(volume: Tensor, steps: tuple[int, ...]) -> Tensor:
     return volume
 
 
+def finer_weights(length: int, step: int, device: torch.device) -> Tensor:
+    """(length, blocks): linear interpolation from the centres of blocks of `step` voxels to the voxels."""
+    blocks = -(-length // step)
+    places = ((torch.arange(length, device=device) + 0.5) / step - 0.5).clamp_(0, blocks - 1)
+    return (1 - (places[:, None] - torch.arange(blocks, device=device)).abs()).clamp_(min=0)
+
+
 def packed(image: Tensor) -> Tensor:
     """(C, ...) as float16 with channels last in memory, so that stored and fresh inputs are the same numbers."""
     return (

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omtseg.data.case import Case
 from omtseg.data.midline import reflection_of
-from omtseg.data.scan import Scan, block_shares, packed
+from omtseg.data.scan import Scan, block_shares, finer_weights, packed
 from omtseg.data.views import Placement
 from omtseg.data.views.affine import rotation_by
 from omtseg.infer.voting import vote
@@ -19,6 +19,7 @@ from omtseg.models.assembly import Network
 from omtseg.models.devices import one_thread
 from omtseg.models.orientations import voting_orientations
 from omtseg.models.phase import Phase
+from omtseg.omt.grids import apply_axes
 
 # The axes about which further maps are turned, so that the cube's stretched corners fall somewhere new.
 _TURN_AXES = [(1, 1, 1), (-1, 1, -1), (1, -1, -1), (-1, -1, 1), (-1, -1, -1), (1, -1, 1), (-1, 1, 1)]
@@ -81,8 +82,9 @@ class Inference:
     def on_case_grid(self, probabilities: Tensor) -> Tensor:
         """(R, I, J, K) on the grid of the case and zero outside its brain, from those on the scan's. May reuse them."""
         if max(self.steps) > 1:
-            finer = torch.nn.functional.interpolate(probabilities[:, None], scale_factor=self.steps, mode="trilinear")
-            probabilities = finer[:, 0, *map(slice, self.brain.shape)].contiguous()
+            sides = zip(self.brain.shape, self.steps, strict=True)
+            weights = [finer_weights(length, step, self.brain.device) for length, step in sides]
+            probabilities = torch.stack([apply_axes(region, weights) for region in probabilities])
         return probabilities.mul_(self.brain)
 
     def project(self) -> None:

@@ -30,5 +30,5 @@ def review_networks(*, net0_found_tumour: bool, doubts: Mapping[str, float]) -> 
         reasons.append("Net0 found nothing")
     if fmean(doubts.values()) > REVIEW_DOUBT:
         regions = [region for region, doubt in doubts.items() if doubt > REVIEW_DOUBT]
-        reasons.append(f"the networks are unsure of {' and '.join(regions)}")
+        reasons.append(f"the networks are unsure of {', '.join(regions)}")
     return reasons

@@ -1,10 +1,13 @@
 """From a phase to a working network, and the refusal of settings that cannot work together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from omtseg.config.schemes import GLIOMA
 from omtseg.config.sequences import GLIOMA_SEQUENCES
@@ -22,6 +25,18 @@ Weights = Mapping[str, Tensor]
 
 def build_part(settings: NetworkSettings, in_channels: int, out_channels: int) -> nn.Module:
     return build_network(settings.name, in_channels, out_channels, settings.widths, settings.options)
+
+
+class _OneDnnConvolutions(TorchFunctionMode):
+    """For one small image, PyTorch passes over oneDNN for its own 3D convolution, which takes three times as long."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Sequence[Any] = (), options: Any = None
+    ) -> Any:
+        if function is torch.conv3d and len(arguments) == 7 and isinstance(arguments[4], tuple):
+            images, kernel, bias, stride, padding, dilation, groups = arguments
+            return torch.mkldnn_convolution(images, kernel, bias, padding, stride, dilation, groups)
+        return function(*arguments, **(options or {}))
 
 
 class Network(nn.Module):
@@ -63,7 +78,9 @@ class Network(nn.Module):
     @torch.no_grad()
     def probabilities(self, images: Tensor) -> Tensor:
         """(B, C, *spatial) to float32 (B, regions, *spatial)."""
-        return self.channels.region_probabilities(self(images), self.region_classes)
+        plain_cpu = images.is_cpu and self.half_type(images.device) is None and torch.backends.mkldnn.is_available()
+        with _OneDnnConvolutions() if plain_cpu else nullcontext():
+            return self.channels.region_probabilities(self(images), self.region_classes)
 
 
 def loaded(phase: Phase, weights: Weights, device: torch.device) -> Network:

@@ -19,6 +19,7 @@ from omtseg.models.phase import Phase
 from omtseg.training.degrading import shown_sequences, with_only, with_thick_slices
 from omtseg.training.shards import Row
 from omtseg.training.stored_case import StoredCase, scan_row
+from omtseg.training.transplant import with_second_lesion
 
 MISSED_SHARE = 0.08  # of varied samples pretend that Net0 found nothing
 SHIFT_MM = 4.0
@@ -128,6 +129,8 @@ def _scan_of(case: StoredCase) -> Scan:
 def draw_sample(phase: Phase, case: StoredCase, variant: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """One sample, on the case's device: the image (*spatial, C) in float32, and the labels (*spatial)."""
     view, device = phase.view, case.image.device
+    if phase.schedule.second_lesions and rng.random() < phase.schedule.second_lesions:
+        case = with_second_lesion(case, rng)
     if phase.augment.thick_slices and rng.random() < phase.augment.thick_slices:
         case = with_thick_slices(case, rng)
     only: list[int] = []  # the sequences that are shown, if some are hidden

@@ -15,7 +15,8 @@ from omtseg.infer.inference import Inference
 from omtseg.training.augment import augment
 from omtseg.training.degrading import slicing
 from omtseg.training.samples import draw_sample, training_case, training_rows
-from tests.training.test_feed import phase_of
+from omtseg.training.transplant import with_second_lesion
+from tests.training.test_feed import phase_of, stored
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +62,23 @@ def test_thick_slices_keep_a_ramp_and_blur_a_spike(thickness):
     assert matrix[:, 30].max() <= 1 / thickness + 1e-9
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_second_lesion_looks_like_its_classes_and_leaves_the_first_alone(case, tmp_path, seed):
+    before = stored(phase_of(omt__size=16), case, tmp_path)
+    after = with_second_lesion(before, np.random.default_rng(seed))
+    first, second = before.labels > 0, after.labels != before.labels
+    assert torch.equal(after.image[first], before.image[first])
+    assert 0 < second.sum() < first.sum() / 4 and not (first & second).any()
+    flair = [image[..., 0][where].float().median() for image, where in ((before.image, first), (after.image, second))]
+    assert flair[1] > 0.6 * flair[0] > before.image[..., 0][second].float().median()
+
+
 def test_a_mirrored_sample_shows_what_prediction_does(case):
     phase = phase_of(omt__size=48, network__mirrored=True, augment__orientations="none")
     inference = Inference.start(case, [phase], 1)
     inference.project()
-    stored = training_case(phase, [row for _, row in training_rows(phase, inference.scan, case, None, 0)])
-    sample = draw_sample(phase, stored.to(torch.device("cpu")), 0, np.random.default_rng(0))[0].flatten(0, 2).T
+    held = training_case(phase, [row for _, row in training_rows(phase, inference.scan, case, None, 0)])
+    sample = draw_sample(phase, held.to(torch.device("cpu")), 0, np.random.default_rng(0))[0].flatten(0, 2).T
     correlations = np.corrcoef(sample, inference.cubes[0].values.flatten(1).float())[:8, 8:]
     assert (correlations.argmax(1) == np.arange(8)).all()
 
@@ -82,8 +94,8 @@ def test_a_hidden_sequence_reaches_neither_a_sample_nor_its_map(case, fresh):
     def samples(case, with_flair):
         alone = {0: with_flair, 1: tumour, 2: tumour.roll(3, 0), 3: tumour.roll(3, 1)}
         rows = training_rows(phase, Inference.start(case, [phase], 1).scan, case, with_flair, 0, alone)
-        stored = replace(training_case(phase, [row for _, row in rows]), widest_mm=0).to(torch.device("cpu"))
-        drawn = (draw_sample(phase, stored, seed, np.random.default_rng(seed))[0] for seed in range(14))
+        held = replace(training_case(phase, [row for _, row in rows]), widest_mm=0).to(torch.device("cpu"))
+        drawn = (draw_sample(phase, held, seed, np.random.default_rng(seed))[0] for seed in range(14))
         return [augment(image, seed, phase.augment, mirrored=True) for seed, image in enumerate(drawn)]
 
     pairs = list(zip(samples(case, tumour), samples(other, tumour.flip(0)), strict=True))

@@ -23,6 +23,7 @@ train:
   epochs: 280
   max_minutes: 9.5
   validations: 10
+  second_lesions: 0.2
   warm_start: true
 augment: { intensity: 0.2, bias_field: 0.1, noise: 0.2, contrast: 0.2, thick_slices: 0.15, missing: 0.3 }
 predict: { checkpoints: 3, orientations: 4, fit: true }

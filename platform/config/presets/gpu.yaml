@@ -20,6 +20,7 @@ net0:
 train:
   <<: *schedule
   epochs: 300
+  second_lesions: 0.2
   warm_start: true
 augment: { intensity: 0.2, bias_field: 0.1, noise: 0.2, contrast: 0.2, thick_slices: 0.15, missing: 0.3 }
 predict: { checkpoints: 3, orientations: 5, fit: true }

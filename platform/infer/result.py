@@ -136,9 +136,7 @@ def finish(case: Case, inference: Inference, model: ModelDescription, written: T
     return segmentation_of(case, findings, probabilities.cpu().numpy(), model, written)
 
 
-def conclude(
-    inference: Inference, model: ModelDescription, written: Task, frame: Frame | None = None
-) -> tuple[Findings, Tensor]:
+def conclude(inference: Inference, model: ModelDescription, written: Task, frame: Frame) -> tuple[Findings, Tensor]:
     """Carry the last phase's cubes back, average them, and label the voxels as classes of `written`.
 
     Also returns the probabilities (R, I, J, K), which stay on the device.

@@ -1,18 +1,23 @@
 """Scans that need registering or stripping. The truth is how the phantom was moved, with SciPy's resampling."""
 
+import csv
 import gzip
 import shutil
 from dataclasses import replace
 
+import deepbet
 import nibabel
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
+from torch.nn import functional
 
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data import extra, images
 from omtseg.data.case import read_case
 from omtseg.data.clinical import cache, preparation
+from omtseg.data.clinical.deepbet_network import brain_logits
 from omtseg.data.clinical.registration import Registration
 from omtseg.data.clinical.review import contact_cm2, review_edge, review_field_of_view
 from omtseg.data.clinical.volume import Volume
@@ -20,6 +25,7 @@ from omtseg.data.content import content_key
 from omtseg.data.images.frame import Grid, ResampledFrame
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
+from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
 from tests.data.cases import assert_is_phantom, only_files, phantom, read_only, save, write_case
 from tests.data.heads import brain_phantom, on_frame, rigid, series, true_brain, write_study
@@ -85,6 +91,18 @@ def test_a_head_is_found_wherever_its_header_puts_it(seed):
     brain = Volume(true_brain(), brain_phantom().affine)
     registration = Registration(Volume(fixed.voxels, fixed.affine), None, brain)
     assert error_mm(registration.pose_of(Volume(moving.voxels, wrong @ moving.affine), None) @ wrong, moving.pose) < 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", ["bbox_model", "model"])
+def test_the_folded_network_agrees_with_deepbets_own_on_a_cube_twice_the_size(name):
+    cube = torch.from_numpy(ndimage.zoom(series("t1").voxels / series("t1").voxels.std() / 4, 0.5))[None, None].float()
+    cube = functional.interpolate(cube, (48,) * 3, mode="trilinear")
+    with torch.no_grad():
+        theirs = deepbet.load_model(f"{deepbet.utils.DATA_PATH}/models/{name}.pt", no_gpu=True)
+        doubled = theirs(functional.interpolate(cube, scale_factor=2, mode="trilinear"))
+        expected = functional.avg_pool3d(doubled, 2)[0, 1]
+        assert expected.max() > 0.9 and (brain_logits(name, cube[0, 0]).sigmoid() - expected).abs().mean() < 0.01
 
 
 def test_the_cache_spares_the_work_holds_no_image_and_can_be_damaged_or_cleared(tmp_path, monkeypatch):
@@ -215,3 +233,6 @@ def test_a_raw_study_is_predicted_on_its_t1ce_and_scored_against_a_label_on_its_
     assert likely[voxels > 0].all() and dice(likely, voxels) > 0.95
     result = Segmenter.load(trained_run / "model").segment(study)
     assert np.array_equal(result.mask, voxels) and np.array_equal(result.grid_labels > 0, voxels > 0)
+    evaluate(str(tmp_path / "masks"), str(study), str(tmp_path / "scores"), labels="brats2021")
+    scores = next(csv.DictReader((tmp_path / "scores/scores.csv").read_text().splitlines()))
+    assert float(scores["dice"]) == pytest.approx(true_dice, abs=0.05)

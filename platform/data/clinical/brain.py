@@ -1,13 +1,7 @@
 """Find the brain in a scan of a head, with the two networks of deepbet (Fisch et al. 2024).
 
-The first locates the brain, and the second outlines it within that box. Both get smaller cubes than deepbet gives them.
+The first locates the brain, and the second outlines it within that box.
 """
-
-import warnings
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +11,8 @@ from omtseg.data.clinical.volume import Volume, scaling, shift
 from omtseg.data.images.background import filled
 from omtseg.metrics.boxes import Box, bounding_box
 
-_LOCATING_SIDE = 96
-_OUTLINING_SIDE = 192
+_LOCATING_SIDE = 64
+_OUTLINING_SIDE = 128  # any less, and the mask takes in some scalp
 _MARGIN = 0.1  # of the brain's length, on each side
 
 
@@ -54,25 +48,17 @@ def _largest_piece(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 def _probability(network: str, head: Volume, box: Box, side: int) -> Volume:
     import torch
+    from torch.nn.functional import interpolate
+
+    from omtseg.data.clinical.deepbet_network import brain_logits
 
     voxels = torch.from_numpy(np.ascontiguousarray(head.voxels[box]))
-    with torch.inference_mode(), torch.jit.optimized_execution(False):  # optimising pays only over many calls
-        cube = torch.nn.functional.interpolate(voxels[None, None], (side,) * 3, mode="trilinear")
+    with torch.no_grad():
+        # Thick slices are repeated. Blending them would fill in the dark bone between the brain and the scalp.
+        cube = interpolate(voxels[None, None], [min(size, side) for size in voxels.shape], mode="trilinear")
+        cube = interpolate(cube, (side,) * 3, mode="nearest-exact")[0, 0]
         spread, mean = torch.std_mean(cube)
         cube = cube.sub_(mean).mul_(0.226 / spread.clamp(min=1e-6)).add_(0.449)  # as the networks were trained
-        scores = _network(network)(cube)[0]
-        probability = scores[1].contiguous().numpy()
+        probability = brain_logits(network, cube).sigmoid_().numpy()
     to_head = shift([span.start for span in box]) @ scaling(np.divide(voxels.shape, side))
     return Volume(probability, head.affine @ to_head)
-
-
-@cache
-def _network(name: str) -> Any:
-    """Only deepbet's weights are used. Its code would import pandas, and take a GPU that Ray has not given us."""
-    import torch
-
-    package = find_spec("deepbet")
-    assert package is not None and package.origin is not None
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-        network = torch.jit.load(Path(package.origin).parents[1] / "data" / "models" / f"{name}.pt", map_location="cpu")
-    return network.eval()

@@ -1,6 +1,5 @@
 """Masks without their scans: predictions and references, as scoring needs them."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from omtseg.config.task import Task
 from omtseg.data import anatomy, images
 from omtseg.data.find.masks import MaskFile, find_masks
 from omtseg.data.images import nifti
-from omtseg.data.images.frame import Grid
+from omtseg.data.images.frame import Grid, voxel_ml
 from omtseg.data.labels import Labels, in_task, looks_binary, to_classes
 from omtseg.data.mask_notes import MaskNote, find_note
 from omtseg.errors import InputError
@@ -184,7 +183,7 @@ def _scheme_after_editing(
 
     # A correction changes each tissue's volume a little, and a relabelling exchanges them.
     spacing_mm = Grid.of(file).spacing_mm
-    value_ml = counts * math.prod(spacing_mm) / 1000
+    value_ml = counts * voxel_ml(Grid.of(file).affine)
     change_ml = {}
     for task in fitting:
         class_ml = np.bincount(in_task(to_classes(present, task), task, written), value_ml, len(written_ml) + 1)

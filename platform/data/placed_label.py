@@ -12,7 +12,7 @@ from omtseg.config.task import Task
 from omtseg.data import anatomy
 from omtseg.data.clinical.volume import Affine, Volume, shift
 from omtseg.data.images import nifti, placing
-from omtseg.data.images.frame import Frame, Grid
+from omtseg.data.images.frame import Frame, Grid, voxel_ml
 from omtseg.data.images.resolution import block_labels
 from omtseg.data.labels import Labels, count_classes
 from omtseg.data.masks import label_values
@@ -41,7 +41,7 @@ class PlacedLabel:
 
     @property
     def voxel_ml(self) -> float:
-        return math.prod(np.linalg.norm(self.affine[:3, :3], axis=0).round(5).tolist()) / 1000
+        return voxel_ml(self.affine)
 
     def rough_values(self) -> Labels:
         """The file's values in the frame, for the checks that come before their meaning is known."""

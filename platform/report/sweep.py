@@ -66,7 +66,9 @@ def sections(trials: list[Row], best_yaml: str) -> Iterator[Section]:
         ) + " The other settings vary from dot to dot too." * (len(plots) > 1)
         yield Section("swept", "Score by setting", caption, render("sweep_plots.html", plots=plots))
     if best_yaml:
-        yield text("best", "Best settings", "These are in best.yaml, which omtseg train --config takes.", best_yaml, code=True)
+        yield text(
+            "best", "Best settings", "These are in best.yaml, which omtseg train --config takes.", best_yaml, code=True
+        )
 
 
 def swept_settings(trials: list[Row]) -> list[str]:

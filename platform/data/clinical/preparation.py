@@ -20,12 +20,12 @@ from omtseg.data.extra import require_clinical
 from omtseg.data.images import placing
 from omtseg.data.images.frame import Grid, ResampledFrame
 from omtseg.data.images.sequence import MARGIN_VOXELS
+from omtseg.data.mask_grid import REFERENCES, reference_sequence
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import bounding_box
 from omtseg.storage.keys import key_of
 
 _VERSION = 1  # of the cache. Raise it when registration or finding the brain changes
-_REFERENCES = ("t1ce", "flair", "t2", "t1")
 _ANCHORS = ("t1", "t1ce", "flair", "t2")  # in the order in which deepbet does best
 _STILL_MM = 0.5  # a smaller motion is within the error of finding it, and would only blur the scan
 _WHOLE_BRAIN_MM = 110  # a thinner slab holds only part of a brain
@@ -71,7 +71,7 @@ def prepare(
     scans: Mapping[str, RawScan], own_brain: tuple[NDArray[np.bool_], Grid] | None, working_mm: float
 ) -> Prepared:
     """`own_brain` is the user's mask, in RAS order on the grid of one of the scans."""
-    reference = _in_order(scans, _REFERENCES)[0]
+    reference = reference_sequence(scans)
     grids = {name: scan.grid for name, scan in scans.items()}
     anchor, given = _anchor(scans), None
     if own_brain:
@@ -209,7 +209,7 @@ def _spread_points_mm(brain: Volume) -> NDArray[np.float64]:
 def _drawn_on(grid: Grid, scans: Mapping[str, Grid]) -> dict[str, Affine]:
     """The scans whose lattice a mask shares, the reference first, each with the mask's affine in that scan's mm."""
     affines, refusals = {}, []
-    for name in _in_order(scans, _REFERENCES):
+    for name in _in_order(scans, REFERENCES):
         scan = scans[name]
         if placing.lacks_affine(grid, beside=scan):
             affines[name] = scan.affine @ _reordering(grid, scan)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omtseg.data.images.frame import voxel_ml
 from omtseg.data.images.resolution import block_means, labels_from_shares
 from omtseg.metrics.boxes import bounding_box
 
@@ -40,7 +41,7 @@ class Volume:
 
     @property
     def voxel_ml(self) -> float:
-        return float(self.spacing_mm.prod()) / 1000
+        return voxel_ml(self.affine)
 
     def moved(self, pose: Affine) -> "Volume":
         return Volume(self.voxels, pose @ self.affine)

@@ -180,8 +180,7 @@ class Frame:
 
     def class_ml(self, labels: Labels, task: Task) -> list[float]:
         """The volume of each class in the mask that `encode` writes."""
-        voxel_ml = math.prod(self.grid.spacing_mm) / 1000
-        return [voxels * voxel_ml for voxels in count_classes(self._on_grid(labels)[1], task)]
+        return [voxels * voxel_ml(self.grid.affine) for voxels in count_classes(self._on_grid(labels)[1], task)]
 
     def encode(self, cropped: NDArray[Any], note: dict[str, Any] | None = None) -> bytes:
         """A .nii.gz on the input's own grid, with its geometry, and zero outside the box.
@@ -297,6 +296,13 @@ def copy_volume(source: NDArray[Any], target: NDArray[Any]) -> None:
         strip = np.s_[..., start : start + _STRIP_VOXELS]
         for source_plane, target_plane in zip(source[strip], target[strip], strict=True):
             target_plane[...] = source_plane
+
+
+def voxel_ml(affine: NDArray[Any]) -> float:
+    """A voxel's volume, which is less than the product of its sides if it is sheared. Float32's noise is rounded."""
+    sides_mm = np.linalg.norm(affine[:3, :3], axis=0)
+    upright = round(abs(float(np.linalg.det(affine[:3, :3] / sides_mm))), 5)
+    return upright * math.prod(sides_mm.round(5).tolist()) / 1000
 
 
 def _times(values: Any) -> str:

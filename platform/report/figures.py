@@ -165,9 +165,11 @@ class _Painter:
         voxels = self.pieces.voxels
         classes = self.predicted[*voxels]
         in_planes = np.any([voxels[plane.axis] == plane.level for plane in planes], axis=0)
-        drawn = []
-        for index in np.setdiff1d(classes, classes[in_planes])[:_MOST_CLASS_PLANES]:
+        drawn: list[Drawn] = []
+        while len(drawn) < _MOST_CLASS_PLANES and (unseen := np.setdiff1d(classes, classes[in_planes])).size:
+            index = unseen[-1]  # the last classes are the innermost, and their planes often show the others too
             plane = Plane(AXIAL, int(np.bincount(voxels[AXIAL][classes == index]).argmax()))
+            in_planes |= voxels[AXIAL] == plane.level
             drawn.append(self.plane(plane, f"axial, with the most {self.task.class_names[index - 1]}"))
         return drawn
 

@@ -50,7 +50,8 @@ def drive(command, bucket, count, sequences):
             samples_mb.append(held_mb())
 
     connection.connect()
-    samples_mb, cpu_before, wall_before = [held_mb()], time.process_time(), time.perf_counter()
+    samples_mb = [held_mb()]
+    wall_before, cpu_before, own_before = time.perf_counter(), time.process_time(), time.thread_time()
     threading.Thread(target=watch_memory, daemon=True).start()
     data, run = f"{bucket}/data", f"{bucket}/run"
     with patch.object(fanout, "stream", watched_stream):
@@ -65,9 +66,12 @@ def drive(command, bucket, count, sequences):
             outcome = dict(Counter("reused" if row.get("reused") else row["status"] for row in rows))
     done.set()
     print(f"{command}: {outcome}")
-    show(f"{command}: wall seconds", time.perf_counter() - wall_before)
-    each_ms = 1000 * (time.process_time() - cpu_before) / count
-    show(f"{command}: the driver's CPU ms a case", each_ms, most=TARGET_DRIVER_MS)
+    wall = time.perf_counter() - wall_before
+    cpu, own = time.process_time() - cpu_before, time.thread_time() - own_before
+    show(f"{command}: wall seconds", wall)
+    show(f"{command}: the driver's CPU ms a case", 1000 * cpu / count, most=TARGET_DRIVER_MS)
+    show(f"{command}: of these, in its main thread", 1000 * own / count)
+    show(f"{command}: its other threads, which poll, in % of a core", 100 * (cpu - own) / wall)
     show(f"{command}: the driver's MB at the start", samples_mb[0])
     show(f"{command}: the driver's further kB a case at the peak", 1000 * (max(samples_mb) - samples_mb[0]) / count)
 

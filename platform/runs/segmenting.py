@@ -22,7 +22,7 @@ from omtseg.infer.packed_case import PackedCase, spread
 from omtseg.infer.result import Findings, Segmentation, conclude, finish, segmentation_of
 from omtseg.infer.segmenter import Segmenter
 from omtseg.models.saved import ModelDescription, read_members
-from omtseg.report.figures import case_figure, pictured_sequences
+from omtseg.report.figures import case_figure, lesion_centres, on_grid_of, pictured_sequences
 from omtseg.report.registration import Registration
 from omtseg.storage import StorageError
 
@@ -160,10 +160,11 @@ def picture_of(result: Segmentation, truth: Labels | None = None) -> bytes:
         dict(zip(case.modalities, case.image, strict=True)),
         case.spacing_mm,
         result.task,
-        result.labels,
+        on_grid_of(case, result.native[1], result.native[0].affine) if result.native else result.labels,
         truth=truth,
         cube=result.cube,
         cube_labels=result.cube_labels,
+        centres=lesion_centres(result.lesions.rows, case.frame.affine),
         registration=Registration(case.brain, case.registered_to) if case.registered_to else None,
     )
 

@@ -145,15 +145,13 @@ def _as_needed(
     findings = checked(as_given)[1] if as_given else []
     if as_given and not cures(findings):
         return as_given, findings
-    has_skull = "stripping" in cures(findings)
-    case = _prepared(files, modalities, working_mm, own_brain, has_skull=has_skull)
-    assert case.preparation is not None
-    if as_given and not has_skull and not any(case.preparation.moved_mm.values()):
+    case, preparation = _prepared(files, modalities, working_mm, own_brain, has_skull=own_brain is not None)
+    if as_given and cures(findings) == {"registration"} and not any(preparation.moved_mm.values()):
         return as_given, findings
     case, findings = checked(case)
-    if "stripping" in cures(findings) and not (own_brain or (case.preparation and case.preparation.brain_found_in)):
-        # A small head shows its skull only in several sequences together.
-        case, findings = checked(_prepared(files, modalities, working_mm, None, has_skull=True))
+    if "stripping" in cures(findings) and not (own_brain or preparation.brain_found_in):
+        # A small head shows its skull only in several sequences together, and only once they align is that sure.
+        case, findings = checked(_prepared(files, modalities, working_mm, None, has_skull=True)[0])
     return case, [_uncured(finding) for finding in findings]
 
 
@@ -167,16 +165,16 @@ def _uncured(finding: anatomy.Finding) -> anatomy.Finding:
 
 def _prepared(
     files: CaseFiles, modalities: Sequence[str], working_mm: float, own_brain: OwnBrain | None, *, has_skull: bool
-) -> Case:
+) -> tuple[Case, "Preparation"]:
     from omtseg.data.clinical.preparation import prepare  # only such scans pay for importing SciPy
     from omtseg.data.clinical.raw_scan import RawScan
 
     scans = {
-        modality: RawScan.of(file, volume, working_mm, has_skull=has_skull or own_brain is not None)
+        modality: RawScan.of(file, volume, working_mm, has_skull=has_skull)
         for modality, file, volume in read_sequences(files, modalities)
     }
     prepared = prepare({modality: scans[modality] for modality in modalities}, own_brain, working_mm)
-    return Case(
+    case = Case(
         name=files.name,
         modalities=tuple(modalities),
         image=prepared.image,
@@ -187,6 +185,7 @@ def _prepared(
         fine_fingerprint=scans[min(modalities, key=sequence_order)].fingerprint,
         preparation=prepared.preparation,
     )
+    return case, prepared.preparation
 
 
 def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Case | None:

@@ -12,6 +12,7 @@ from omtseg.data.images.sequence import commonest_corner
 
 SKULL_REMEDY = "Give a brain mask of your own, named like p7_brainmask.nii.gz, or strip the scans yourself."
 _CELL_MM = 4.0
+_LEAST_AIR_SHARE = 0.2
 _HEAD_ML = (2000, 7000)  # more than nearly any brain, and less than a head with a wrong voxel size
 
 
@@ -61,6 +62,9 @@ def has_skull(image: Sequence[NDArray[Any]] | NDArray[Any], foreground: Mask, sp
     if oversized and head_ml > LARGEST_BRAIN_ML:
         dark = dark_cells(picked, inside, has_air=True)
         judged |= np.logical_and.reduce(dark)
+        # Thick slices blur the bone away. But a brain, whatever its voxel size, is not stored with the air around it.
+        if np.count_nonzero(inside & ~head & dark.all(axis=0)) > _LEAST_AIR_SHARE * cells:
+            return True
     head = eroded(head)  # the surface itself is dark in any scan, from partial volume
     for _ in range(3):
         outer, head = head, eroded(head)

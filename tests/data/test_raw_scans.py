@@ -22,6 +22,7 @@ from omtseg.data.clinical.registration import Registration
 from omtseg.data.clinical.review import contact_cm2, review_edge, review_field_of_view
 from omtseg.data.clinical.volume import Volume
 from omtseg.data.content import content_key
+from omtseg.data.find.files import CaseFiles
 from omtseg.data.images.frame import Grid, ResampledFrame
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
@@ -181,6 +182,18 @@ def test_zeros_mark_only_where_a_field_of_view_ends(tmp_path, padded):
     values = case.image[0][case.brain]
     assert values[height < slices - 1.3].all() and not values[height > slices - 0.2].any()
     assert any("flair covers only" in reason for reason in case.review_reasons)
+
+
+def test_the_brain_comes_from_a_stripped_scan_but_not_from_a_slab_or_a_map(tmp_path, monkeypatch):
+    found = Volume(ndimage.binary_erosion(true_brain()), brain_phantom().affine)
+    monkeypatch.setattr(preparation, "find_brain", lambda head: found)
+    write_study(tmp_path, ("t1ce",))
+    stripped = series("t2", skull=False)
+    for name, slices, source in (("t2", 99, None), ("t2", 15, "t1ce"), ("adc", 99, "t1ce")):
+        other = save(tmp_path / f"{name}.nii.gz", stripped.voxels[..., :slices], stripped.affine)
+        case = read_case(CaseFiles("p7", {"t1ce": str(tmp_path / "t1ce.nii.gz"), name: other}), ("t1ce", name))
+        assert case.preparation.brain_found_in == source
+        assert error_mm(case.preparation.poses[name], stripped.pose) < 2
 
 
 def test_a_brain_of_the_wrong_size_is_flagged_and_none_at_all_is_refused(tmp_path, monkeypatch):

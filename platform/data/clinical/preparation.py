@@ -3,7 +3,7 @@
 The grid has the axes of the reference scan, which the radiographer laid along the head. No atlas is involved.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from nibabel import orientations
 from numpy.typing import NDArray
 
 from omtseg.data import anatomy
+from omtseg.data.anatomy.lattice import structural_channels
 from omtseg.data.clinical import cache
 from omtseg.data.clinical.brain import find_brain, solid
 from omtseg.data.clinical.raw_scan import RawScan
@@ -28,7 +29,7 @@ from omtseg.storage.keys import key_of
 _VERSION = 1  # of the cache. Raise it when registration or finding the brain changes
 _ANCHORS = ("t1", "t1ce", "flair", "t2")  # in the order in which deepbet does best
 _STILL_MM = 0.5  # a smaller motion is within the error of finding it, and would only blur the scan
-_WHOLE_BRAIN_MM = 110  # a thinner slab holds only part of a brain
+_THIN_MM = 2.5
 _LONGEST_MM = 500
 _PLAUSIBLE_BRAIN_ML = (800, 2100)
 _MOST_UNSURE_SHARE = 0.25
@@ -73,7 +74,8 @@ def prepare(
     """`own_brain` is the user's mask, in RAS order on the grid of one of the scans."""
     reference = reference_sequence(scans)
     grids = {name: scan.grid for name, scan in scans.items()}
-    anchor, given = _anchor(scans), None
+    stripped = {} if own_brain else _given_outlines(scans)
+    anchor, given = _anchor(scans, stripped), None
     if own_brain:
         drawn_on = _drawn_on(own_brain[1], grids)
         anchor = anchor if anchor in drawn_on else next(iter(drawn_on))
@@ -83,14 +85,15 @@ def prepare(
     key = key_of(_VERSION, list(contents.items()), anchor, given and given.digest(), lattice.affine.round(4).tolist())
     found = cache.read(key)
     if found is None:
-        found = _register_and_outline(scans, anchor, given, reference, lattice)
+        outlines = {anchor: given} if given else stripped
+        found = _register_and_outline(scans, anchor, outlines, reference, lattice)
         cache.write(key, found)
 
     frame = _boxed(lattice, found["start"], found["brain"].shape)
     brain = Volume(found["brain"], frame.affine)
     poses = dict(zip(scans, found["poses"], strict=True))
     points_mm = _spread_points_mm(brain)
-    is_found = given is None and scans[anchor].covered is None
+    is_found = not (given or stripped)
     preparation = Preparation(
         reference=reference,
         grids=grids,
@@ -106,10 +109,10 @@ def prepare(
 
 
 def _register_and_outline(
-    scans: Mapping[str, RawScan], anchor: str, given: Volume | None, reference: str, lattice: ResampledFrame
+    scans: Mapping[str, RawScan], anchor: str, given: Mapping[str, Volume], reference: str, lattice: ResampledFrame
 ) -> cache.Arrays:
-    """The slow part. The brain is outlined in the anchor, to which the other scans are then registered."""
-    outline = given or scans[anchor].covered or _found_brain(scans[anchor])
+    """The slow part. Unless `given`, the brain is outlined in the anchor, to which the others are then registered."""
+    outline = given.get(anchor) or _found_brain(scans[anchor])
     to_anchor = dict.fromkeys(scans, np.eye(4))
     if len(scans) > 1:
         registration = Registration(scans[anchor].volume, scans[anchor].covered, outline)
@@ -122,15 +125,16 @@ def _register_and_outline(
         pose = np.linalg.solve(to_anchor[reference], pose)
         poses[name] = pose if distance_mm(np.linalg.inv(pose), np.eye(4), points_mm) > _STILL_MM else np.eye(4)
 
-    stripped = {name: scan.covered for name, scan in scans.items() if scan.covered and not given}
-    outlines = {name: volume.moved(poses[name]) for name, volume in (stripped or {anchor: outline}).items()}
+    outlines = {name: volume.moved(poses[name]) for name, volume in (given or {anchor: outline}).items()}
     wide = _around(list(outlines.values()), lattice)
-    shares = sum(volume.resampled(wide.affine, wide.shape) for volume in outlines.values())
+    shares = np.zeros(wide.shape, np.float32)
+    for volume in outlines.values():
+        shares += volume.resampled(wide.affine, wide.shape)
     if len(outlines) > 1:  # the brain is what half of those that see a place call so
         shares /= np.maximum(
             sum(scans[name].field_of_view(poses[name], wide.affine, wide.shape) for name in outlines), 1
         )
-    brain = np.asarray(shares >= 0.5) if stripped or given else solid(np.asarray(shares > 0.5))
+    brain = np.asarray(shares >= 0.5) if given else solid(np.asarray(shares > 0.5))
     box = bounding_box(brain, False, margin=MARGIN_VOXELS)
     if box is None:
         raise InputError(
@@ -164,14 +168,20 @@ def _in_order(scans: Mapping[str, object], preferred: tuple[str, ...]) -> list[s
     return sorted(scans, key=lambda name: preferred.index(name) if name in preferred else len(preferred))
 
 
-def _anchor(scans: Mapping[str, RawScan]) -> str:
-    """The scan that gives the brain: one that shows all of it, is stripped already, or is a T1 with thin slices."""
+def _given_outlines(scans: Mapping[str, RawScan]) -> dict[str, Volume]:
+    """The brains of the scans that came stripped. Beside a head, a slab or a computed map only seems so."""
+    names = list(scans)
+    structural = {names[channel]: scans[names[channel]] for channel in structural_channels(names)}
+    has_head = any(scan.covered is None for scan in structural.values())
+    return {name: scan.covered for name, scan in structural.items() if scan.covered and not (has_head and scan.is_slab)}
 
-    def rank(name: str) -> tuple[bool, bool, bool, int]:
-        grid = scans[name].grid
-        is_slab = min(np.multiply(grid.shape, grid.spacing_mm)) < _WHOLE_BRAIN_MM
-        is_t1 = name in ("t1", "t1ce")
-        return scans[name].covered is None, is_slab, not is_t1, is_t1 and max(grid.spacing_mm) > 2.5
+
+def _anchor(scans: Mapping[str, RawScan], stripped: Collection[str]) -> str:
+    """The scan that gives the brain: one that is stripped already, shows all of it, and is a T1 with thin slices."""
+
+    def rank(name: str) -> tuple[bool, bool, bool, bool]:
+        is_t1, is_thick = name in ("t1", "t1ce"), max(scans[name].grid.spacing_mm) > _THIN_MM
+        return name not in stripped, scans[name].is_slab, not is_t1, is_t1 and is_thick
 
     return min(_in_order(scans, _ANCHORS), key=rank)
 

@@ -10,10 +10,11 @@ from scipy import ndimage
 from omtseg.data import anatomy
 from omtseg.data.clinical.volume import Affine, Volume, scaling
 from omtseg.data.images import fingerprints, nifti
-from omtseg.data.images.frame import Grid, copy_volume
+from omtseg.data.images.frame import Grid
 from omtseg.data.images.sequence import commonest_corner, cut, in_range
 from omtseg.errors import InputError
 
+_WHOLE_BRAIN_MM = 110
 _BLANK_MM = 8.0  # the least width of an area of padding
 _ROUNDED_SHARE = 0.05  # of a voxel's weight: less is no evidence of its value
 
@@ -39,12 +40,16 @@ class RawScan:
                     voxels = file.scaled(values.astype(np.float32)) * covered.voxels
                     volume = Volume(voxels, covered.affine).coarser(working_mm)
                     return cls(grid, volume, covered.coarser(working_mm), fingerprint)
-            voxels = np.empty(grid.shape, np.float32)
-            copy_volume(stored, voxels)
-            voxels = file.scaled(voxels)
+            head = Volume(stored, grid.affine).coarser(working_mm)
+            voxels = file.scaled(head.voxels)
         if not (finite := np.isfinite(voxels)).all():
-            voxels[~finite] = voxels.min(where=finite, initial=0)
-        return cls(grid, Volume(voxels, grid.affine).coarser(working_mm), None, fingerprint)
+            voxels = np.where(finite, voxels, voxels.min(where=finite, initial=0))
+        return cls(grid, Volume(voxels, head.affine), None, fingerprint)
+
+    @property
+    def is_slab(self) -> bool:
+        """Whether its field of view is too thin for a whole brain."""
+        return bool(min(np.multiply(self.grid.shape, self.grid.spacing_mm)) < _WHOLE_BRAIN_MM)
 
     def field_of_view(self, pose: Affine, affine: Affine, shape: tuple[int, ...]) -> NDArray[np.bool_]:
         whole = Volume(np.ones((1, 1, 1)), pose @ self.grid.affine @ scaling(self.grid.shape))

@@ -13,6 +13,7 @@ import torch
 from scipy import ndimage
 from torch.nn import functional
 
+from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data import extra, images
 from omtseg.data.case import read_case
@@ -30,6 +31,7 @@ from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
 from tests.data.cases import assert_is_phantom, only_files, phantom, read_only, save, write_case
 from tests.data.heads import brain_phantom, on_frame, rigid, series, true_brain, write_study
+from tests.s3 import s3_bucket, s3_server  # noqa: F401
 
 BRAIN_MM = nibabel.affines.apply_affine(brain_phantom().affine, np.argwhere(true_brain())[::50])
 
@@ -124,11 +126,22 @@ def test_the_cache_spares_the_work_holds_no_image_and_can_be_damaged_or_cleared(
     assert cache.clear() > 0 and [path.name for path in entry.parent.iterdir()] == ["notes.txt"]
 
 
+def test_scans_and_the_cache_may_lie_on_s3(tmp_path, s3_bucket, monkeypatch):  # noqa: F811
+    monkeypatch.setenv(cache.CACHE, f"{s3_bucket}/cache")
+    pair = {"modalities": ("flair", "t1ce"), "with_labels": False}
+    for path in write_study(tmp_path, pair["modalities"], brain_on="t1ce").iterdir():
+        storage.write_bytes(f"{s3_bucket}/p7/{path.name}", path.read_bytes())
+    remote = read_only(f"{s3_bucket}/p7", **pair)
+    monkeypatch.delattr(preparation, "Registration")
+    assert np.array_equal(read_only(tmp_path, **pair).image, remote.image)
+    assert cache.clear() > 0 and len(storage.list_files(s3_bucket)) == 3
+
+
 def test_an_own_brain_mask_needs_no_extra_and_without_one_the_install_command_is_given(tmp_path, monkeypatch):
     monkeypatch.setattr(extra, "find_spec", lambda name: None)
     pair = {"modalities": ("t1ce", "t2"), "with_labels": False}
     bare = write_study(tmp_path / "a", pair["modalities"])
-    with pytest.raises(InputError, match=r"t1ce.nii.gz has the skull on.*pip install.*\[clinical\]"):
+    with pytest.raises(InputError, match=r"t1ce.nii.gz has the skull on.*clinical extra.*pip install"):
         read_only(bare, **pair)
     masked = write_study(tmp_path / "b", pair["modalities"], brain_on="t2")
     case = read_only(masked, **pair)
@@ -189,7 +202,7 @@ def test_the_brain_comes_from_a_stripped_scan_but_not_from_a_slab_or_a_map(tmp_p
     monkeypatch.setattr(preparation, "find_brain", lambda head: found)
     write_study(tmp_path, ("t1ce",))
     stripped = series("t2", skull=False)
-    for name, slices, source in (("t2", 99, None), ("t2", 15, "t1ce"), ("adc", 99, "t1ce")):
+    for name, slices, source in (("t2", 99, None), ("t2", 18, "t1ce"), ("adc", 99, "t1ce")):
         other = save(tmp_path / f"{name}.nii.gz", stripped.voxels[..., :slices], stripped.affine)
         case = read_case(CaseFiles("p7", {"t1ce": str(tmp_path / "t1ce.nii.gz"), name: other}), ("t1ce", name))
         assert case.preparation.brain_found_in == source

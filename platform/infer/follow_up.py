@@ -73,7 +73,8 @@ def changes_by_case(rows: Iterable[Row], volume_columns: Sequence[str]) -> dict[
         if len(own) < 2 or not (times := _times([row["time_point"] for row in own])):
             continue
         course = sorted(zip(times, own, strict=True), key=lambda pair: pair[0].key)
-        first_day, previous = course[0][0].day, {}
+        first_day = course[0][0].day
+        previous: Row = {}
         for visit, (time, row) in enumerate(course, 1):
             days = None if first_day is None or time.day is None else round(time.day - first_day)
             changes[row["case"]] = {"visit_number": visit, "days_since_first": days}

@@ -165,7 +165,7 @@ class Predicting(Segmenting):
         """The picture shows the model's mask, and so it goes. The DICOM-SEG follows the correction."""
         assert earlier.file is not None
         outputs, seg_name = OutputFolder(self.out), self._seg_name(files.name)
-        row = earlier.corrected_row() | {"mask_digest": earlier.digest}
+        row: Row = earlier.corrected_row() | {"mask_digest": earlier.digest}
         if not self.only_mask:
             outputs.remove(figure_name(files.name))
         if series := _series_of_mask(files):

@@ -7,7 +7,6 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from omtseg import storage
 from omtseg.cluster.fanout import LOST, explain
@@ -19,9 +18,10 @@ from omtseg.data.labels import Labels, count_classes
 from omtseg.data.mask_notes import MaskNote
 from omtseg.data.masks import Mask, MaskFile, read_mask
 from omtseg.errors import InputError
+from omtseg.infer.lesion_table import LESION_ROWS
 from omtseg.infer.lesions import centre_of_brain_mm, voxel_volume_ml
 from omtseg.infer.mask_row import corrected_cells, mask_row, noted_row
-from omtseg.report.figures import case_figure, figure_name, pictured_sequences
+from omtseg.report.figures import case_figure, figure_name, lesion_centres, on_grid_of, pictured_sequences
 from omtseg.storage.outputs import OutputFolder, require_shared
 
 Row = dict[str, Any]
@@ -68,7 +68,8 @@ def measure_mask(job: MaskJob) -> Measured:
             outputs.write(figure, case_figure({}, mask.spacing_mm, task, mask.labels))
         else:
             shown = dict(zip(case.modalities, case.image, strict=True))
-            outputs.write(figure, case_figure(shown, case.spacing_mm, task, labels))
+            centres = lesion_centres(row[LESION_ROWS], case.frame.affine)
+            outputs.write(figure, case_figure(shown, case.spacing_mm, task, labels, centres=centres))
     except Exception as error:  # The figures stand without their picture.
         remarks.append(f"No picture: {explain(error)}")
     values = frozenset(compress(task.written_values[1:], count_classes(mask.labels, task)))
@@ -99,10 +100,7 @@ def _row(mask: Mask, case: Case | None) -> Row:
 def _on_scans(mask: Mask, scans: CaseFiles) -> tuple[Case, Labels]:
     """The scans that a picture shows, and the mask on their grid."""
     case = read_case(scans, pictured_sequences(scans.scans), surveyed=True)
-    to_mask = np.linalg.solve(mask.affine, case.frame.affine)
-    labels = ndimage.affine_transform(
-        mask.labels, to_mask, output_shape=case.brain.shape, order=0, mode="grid-constant"
-    )
+    labels = on_grid_of(case, mask.labels, mask.affine)
     in_brain_ml = np.count_nonzero(labels[case.brain]) * math.prod(case.spacing_mm) / 1000
     if in_brain_ml < np.count_nonzero(mask.labels) * voxel_volume_ml(mask.affine) / 2:
         raise InputError("most of the mask lies outside their brain. Check that they are this mask's scans.")

@@ -1,7 +1,5 @@
 """The command line. It parses and prints; each command imports its job only when it runs, so that help is quick."""
 
-import atexit
-import gc
 import os
 import signal
 import sys
@@ -9,19 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from omtseg.cli.commands import app
+from omtseg.cli.start_up import spare_garbage_collection
 from omtseg.config.process import INHERITED, PROCESS_SETTINGS
 from omtseg.errors import OmtsegError
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main() -> None:
     os.environ.update({name: value for name, value in PROCESS_SETTINGS.items() if name not in INHERITED})
-    # PyTorch's import makes many objects that live to the end. Searching them for garbage, as they are made and
-    # again at exit, would cost every command over half a second.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    spare_garbage_collection()
     try:
         with _sigterm_as_ctrl_c():
             app(prog_name="omtseg")

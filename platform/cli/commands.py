@@ -10,11 +10,13 @@ from omtseg.cli import options as o
 from omtseg.cli import printing
 from omtseg.cli.named_files import split_predict_arguments
 from omtseg.cli.repeats import CommandWithoutRepeats
+from omtseg.cli.start_up import import_nibabel_alone
 
 app = typer.Typer(
     help="Brain-tumour segmentation for MRI, by optimal mass transport. For research, not diagnosis.",
     epilog="To begin: omtseg predict SCANS masks. For a command's options and examples: omtseg COMMAND --help.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -216,6 +218,7 @@ def predict(
     """
     named = {"flair": flair, "t1": t1, "t1ce": t1ce, "t2": t2, "brain": brain}
     model, data, out = split_predict_arguments(arguments, named)
+    import_nibabel_alone()
 
     from omtseg import storage
     from omtseg.config.layers import parse_overrides

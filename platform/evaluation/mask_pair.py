@@ -11,8 +11,9 @@ from omtseg.data.labels import Labels
 from omtseg.data.masks import Mask
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
-from omtseg.metrics.cases import MISSING, OK, TEST, TRAINED_ON, VALIDATION, CaseScores, score_labels
+from omtseg.metrics.cases import MISSING, OK, TEST, TRAINED_ON, VALIDATION, CaseScores
 from omtseg.metrics.common_task import common_task
+from omtseg.metrics.region import score_labels
 from omtseg.metrics.rules import Rule
 
 

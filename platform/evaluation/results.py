@@ -8,7 +8,7 @@ from typing import Any
 
 from omtseg import storage
 from omtseg.metrics.cases import FAILED, MISSING, CaseScores
-from omtseg.metrics.hausdorff import WORST_HD95_MM
+from omtseg.metrics.rules import WORST_HD95_MM
 from omtseg.metrics.statistics import MIN_PATIENTS, RESAMPLES
 from omtseg.metrics.summaries import Models, patients_of, region_names, subsets, summarise_cases
 from omtseg.report.paper_tables import as_latex, as_markdown, comparison_tables, summary_tables

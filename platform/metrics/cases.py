@@ -1,19 +1,11 @@
 """The scores of one case in every region, and what its masks say about their label schemes."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from omtseg.config.task import Task
-from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
-from omtseg.metrics.hausdorff import WORST_HD95_MM
-from omtseg.metrics.region import RegionScores, score_region
-from omtseg.metrics.rules import Rule
+from omtseg.metrics.rules import WORST_HD95_MM, Rule
 
 OK, MISSING, FAILED, TRAINED_ON, NOT_ASSESSED = "ok", "missing", "failed", "trained on", "not assessed"
 # From the split that says most about new patients to the one that says least.
@@ -31,6 +23,22 @@ WORST = {
 
 # Voxels by their true and their predicted class's name.
 Confusion = Counter[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class RegionScores:
+    """Whole-region and lesion-wise scores. Distances are in mm."""
+
+    dice: float
+    hd95: float
+    sensitivity: float
+    specificity: float
+    lesion_dice: float
+    lesion_hd95: float
+    lesions_found: int
+    lesions_missed: int
+    lesions_false: int
+    precision: float
 
 
 @dataclass(frozen=True)
@@ -97,32 +105,6 @@ class CaseScores:
             | ({"group": self.group} if self.group else {})
             for region in self.regions
         ]
-
-
-def score_labels(
-    predicted: NDArray[np.uint8], truth: NDArray[np.uint8], task: Task, *, spacing_mm: Sequence[float], rule: Rule
-) -> tuple[dict[str, MeasuredRegion], Confusion]:
-    """Score each region of two volumes (I, J, K) of the task's class indices, and count how classes are confused."""
-    grid_voxels, voxel_ml = truth.size, math.prod(spacing_mm) / 1000
-    box = bounding_box(predicted | truth, margin=rule.dilation) or EMPTY_BOX
-    predicted, truth = np.ascontiguousarray(predicted[box]), np.ascontiguousarray(truth[box])
-    regions = {}
-    for region in task.region_names:
-        # For so few values NumPy's "sort" method only compares, which is quicker than its table.
-        found, true = (
-            np.isin(labels, np.array(task.indices(region), np.uint8), kind="sort") for labels in (predicted, truth)
-        )
-        regions[region] = MeasuredRegion(
-            **asdict(score_region(found, true, spacing_mm, rule, grid_voxels=grid_voxels)),
-            predicted_ml=int(np.count_nonzero(found)) * voxel_ml,
-            true_ml=int(np.count_nonzero(true)) * voxel_ml,
-        )
-    both, names = np.logical_and(predicted, truth), task.class_names
-    counts = np.bincount((truth[both].astype(np.intp) - 1) * len(names) + predicted[both] - 1)
-    confusion = Counter(
-        {(names[pair // len(names)], names[pair % len(names)]): int(counts[pair]) for pair in np.flatnonzero(counts)}
-    )
-    return regions, confusion
 
 
 def labels_look_permuted(cases: Iterable[CaseScores]) -> bool:

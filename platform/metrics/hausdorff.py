@@ -7,10 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omtseg.metrics.boxes import EMPTY_BOX, bounding_box
+from omtseg.metrics.rules import WORST_HD95_MM
 from omtseg.metrics.surfels import areas_mm2, block_codes
-
-# The diagonal of a BraTS volume, which the challenge gives to a mask with nothing to compare it with.
-WORST_HD95_MM = 374.0
 
 
 def hd95(a: NDArray[np.bool_], b: NDArray[np.bool_], spacing_mm: Sequence[float]) -> float:

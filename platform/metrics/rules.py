@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from omtseg.errors import InputError
 
+# The diagonal of a BraTS volume, which the challenge gives to a mask with nothing to compare it with.
+WORST_HD95_MM = 374.0
+
 
 @dataclass(frozen=True)
 class Rule:

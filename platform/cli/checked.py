@@ -35,6 +35,8 @@ def print_checked(checked: "CheckedData") -> None:
     for note in checked.notes:
         print(note)
     for entry in checked.entries:
+        if entry.summary.preparation:
+            print(f"Prepared {entry.files.name}: {entry.summary.preparation}.")
         if entry.summary.review_reasons:
             print(f"Review {entry.files.name}: {'; '.join(entry.summary.review_reasons)}.")
     print(f"{sum(row['status'] != 'problem' for row in rows)} usable case(s).")

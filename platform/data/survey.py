@@ -29,6 +29,7 @@ class CaseSummary(BaseModel):
     class_ml: dict[str, float] = {}  # by each class's `tissue`
     region_ml: dict[str, float] | None = None
     fingerprint: str | None = None
+    preparation: str | None = None  # what registration and finding the brain did, for raw scans
     problems: list[str] = []
     review_reasons: list[str] = []  # what looks wrong in the scans or the label, though not clearly enough to refuse
 
@@ -48,6 +49,7 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = GLIOMA_SEQUENCES) 
         summary.shape, summary.spacing_mm = case.frame.grid.shape, case.frame.grid.spacing_mm
         summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml
         summary.fingerprint = fingerprint(case)
+        summary.preparation = str(case.preparation) if case.preparation else None
         summary.review_reasons += case.review_reasons
         if summary.labelled:
             case = add_labels(case, files)

@@ -148,6 +148,13 @@ def test_the_better_of_two_is_taken_with_its_reason(tmp_path, shape, scale, tags
     assert reason in next(use.reason for use in found.series if not use.sequence)
 
 
+def test_a_protocol_that_names_the_whole_examination_describes_no_series(tmp_path):
+    for sequence in HEADERS:
+        agent = "Gd" if sequence == "t1ce" else ""
+        write_series(tmp_path, sequence, SeriesDescription="", ProtocolName="BRAIN +C DWI", ContrastBolusAgent=agent)
+    assert numbers(only_files(tmp_path)) == NUMBERS
+
+
 def test_two_echoes_in_one_series_are_taken_apart(tmp_path):
     write_series(tmp_path, "t2", VOXELS + 5, EchoTime=12)
     write_series(tmp_path, "t2")
@@ -251,11 +258,11 @@ def test_scans_in_other_formats_come_first_and_need_no_extra(copy, monkeypatch):
     monkeypatch.setattr(extra, "find_spec", lambda name: None if name == "pydicom" else importlib.util.find_spec(name))
     with pytest.raises(InputError, match="pip install dcm2niix"):
         find_cases(str(copy))
-    for name in ("p1_flair.nii.gz", "p1_brainmask.nii.gz", "1.dcm"):
+    for name in ("p1_flair.nii.gz", "p1_brainmask.nii.gz"):
         (copy / name).touch()
     found = find_cases(str(copy), partial=True)
     assert [(files.name, storage.name(files.brain)) for files in found.cases] == [("p1", "p1_brainmask.nii.gz")]
-    assert "1 DICOM file(s) are not used" in found.notes[0]
+    assert "DICOM files are not used" in found.left_out[0]
 
 
 @needs_real_data

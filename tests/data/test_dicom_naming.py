@@ -41,6 +41,8 @@ GE = [
     ("3D Ax BRAVO+C", "GR", 8.2, 3.2, 450, {}, "t1ce"),
     ("AX FSPGR 3D pre-gad", "GR", 7, 3, 0, {}, "t1"),
     ("AX T1 post-op", "SE", 450, 14, 0, {}, "t1"),
+    ("TRUE AX T1 24cm post fossa", "SE", 450, 14, 0, {}, "t1"),
+    ("Ax T2 head/neck", "SE", 4000, 99, 0, {}, "t2"),
     ("Ax T2 PROPELLER", "RM", 5500, 99, 0, {}, "t2"),
     ("AXIAL T1 C/ GADOLÍNIO", "SE", 600, 12, _, {}, "t1ce"),
     ("横断位T1增强", "SE", 500, 10, _, {}, "t1ce"),

@@ -23,7 +23,7 @@ _OPTIONS = ("-g", "i", "-b", "n", "-z", "n", "-p", "n", "-m", "y", "-f", "volume
 def read_series(series: Series) -> nifti.Nifti:
     """The volume that dcm2niix makes of the series, with no text in its header."""
     require_clinical("dcm2niix", "Reading DICOM")
-    import dcm2niix
+    import dcm2niix  # type: ignore[import-untyped]
 
     try:
         with tempfile.TemporaryDirectory(prefix="omtseg-") as folder:

@@ -15,7 +15,7 @@ from omtseg.data.find.descriptions import dataset_json
 from omtseg.data.find.descriptions.dataset_json import DatasetJson
 from omtseg.data.find.descriptions.task_file import task_named
 from omtseg.data.find.dicom.cases import dicom_cases
-from omtseg.data.find.dicom.studies import is_called_dicom, sort_dicom
+from omtseg.data.find.dicom.studies import has_dicom, sort_dicom
 from omtseg.data.find.files import CaseFiles, Found, Problem
 from omtseg.data.find.grouping import layout, visits
 from omtseg.data.find.grouping.layout import Group
@@ -72,7 +72,9 @@ def find_cases(
         if dicom.studies or (dicom.problems and not found.problems):
             found = dicom_cases(dicom, request)
             if count := sum(len(paths) for group in folder.groups for paths in group.files.values()):
-                found.notes.append(f"{count} image file(s) beside the DICOM are not used. List labels in a manifest.")
+                found.left_out.append(
+                    f"{count} image file(s) beside the DICOM are not used. List labels in a manifest."
+                )
             return found
     if not found.cases and not found.problems:
         if folder.predicted:
@@ -80,10 +82,8 @@ def find_cases(
         raise InputError(
             f"{data} holds no scans (NIfTI, NRRD, MetaImage or DICOM). Unpack archives first, apart from zips of DICOM."
         )
-    if count := sum(map(is_called_dicom, folder.listing)):
-        found.notes.append(
-            f"{count} DICOM file(s) are not used, as there are other scans. To use them, give their folder."
-        )
+    if has_dicom(folder.listing):
+        found.left_out.append("The DICOM files are not used, as there are other scans. To use them, give their folder.")
     return found
 
 

@@ -98,3 +98,4 @@ class Found:
     notes: list[str] = field(default_factory=list)  # about the choice of label files and sequences
     sequences: tuple[str, ...] = ()  # those that were asked for, or else those that the data set has
     series: list[SeriesUse] = field(default_factory=list)  # every series of DICOM input
+    left_out: list[str] = field(default_factory=list)  # notes about scans that are in no case and in no problem

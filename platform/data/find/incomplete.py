@@ -87,7 +87,7 @@ def _pieces(cases: Sequence[Group], further: tuple[str, ...]) -> dict[int, int]:
         visits = tuple(VISIT.findall(case.case.lower()))
         alike[folders, visits].append(index)
         alike[folders, visits, tuple(number.lstrip("0") for number in re.findall(r"\d+", case.case))].append(index)
-    pieces = {}
+    pieces: dict[int, int] = {}
     for indices in alike.values():
         sequences = [sequence for index in indices for sequence in cases[index].named]
         is_disjoint = len(indices) > 1 and len(sequences) == len(set(sequences))

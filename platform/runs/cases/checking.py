@@ -1,7 +1,8 @@
 """Read every case with every check, before any compute is spent on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -57,8 +58,10 @@ def check_cases(found: Found, cache: Cache | None = None) -> CheckedData:
     versions = dict.fromkeys((files.name for files in found.cases), "")
     results: dict[str, Surveyed] = {}
     if cache is not None:
+        etags = storage.etags(path for files in found.cases for path in _paths(files))  # a request for 1,000 files
         with ThreadPoolExecutor(DIGEST_THREADS) as threads:
-            versions = dict(zip(versions, threads.map(_version_if_readable, found.cases), strict=True))
+            listed = threads.map(partial(_version_if_readable, etags=etags), found.cases)
+            versions = dict(zip(versions, listed, strict=True))
         for files in found.cases:
             if (known := cache.get(versions[files.name])) and not (files.label_problem or files.twins):
                 results[files.name] = Surveyed(known.key, known.summary.model_copy(update={"name": files.name}))
@@ -80,7 +83,14 @@ def check_cases(found: Found, cache: Cache | None = None) -> CheckedData:
     problems = [Failure(case=problem.case, message=problem.message) for problem in found.problems]
     problems += [Failure(case=entry.files.name, message=text) for entry in entries for text in entry.summary.problems]
     duplicates = find_duplicates(entry.summary for entry in entries)
-    return CheckedData(entries, problems, duplicates, notes=found.notes, sequences=found.sequences, series=found.series)
+    return CheckedData(
+        entries,
+        problems,
+        duplicates,
+        notes=found.notes + found.left_out,
+        sequences=found.sequences,
+        series=found.series,
+    )
 
 
 def _refused_as_binary(case: CheckedCase) -> CheckedCase:
@@ -95,9 +105,19 @@ def _refused_as_binary(case: CheckedCase) -> CheckedCase:
     return replace(case, summary=summary.model_copy(update=update))
 
 
-def _version_if_readable(files: CaseFiles) -> str:
+def _paths(files: CaseFiles) -> list[str]:
+    return [*files.stored_paths, *filter(None, [files.label])]
+
+
+def downloading_once(files: CaseFiles) -> AbstractContextManager[None]:
+    """Within the block, one download of each file on S3 gives its voxels, its digest and its version."""
+    return storage.holding(_paths(files))
+
+
+def _version_if_readable(files: CaseFiles, etags: Mapping[str, str | None]) -> str:
     try:
-        return version_of(files)
+        with storage.holding(known={path: storage.Held(etag=etags.get(path)) for path in _paths(files)}):
+            return version_of(files)
     except storage.OutageError:
         raise
     except InputError:
@@ -107,9 +127,10 @@ def _version_if_readable(files: CaseFiles) -> str:
 def _survey(case: tuple[CaseFiles, str], modalities: Sequence[str]) -> Surveyed:
     files, version = case
     try:
-        summary = survey_case(files, modalities)
-        remote = any(map(storage.is_remote, [*files.stored_paths, files.label or ""]))
-        return Surveyed(content_key(files, with_label=True) if version and remote else version, summary)
+        with downloading_once(files):
+            summary = survey_case(files, modalities)
+            remote = any(map(storage.is_remote, _paths(files)))
+            return Surveyed(content_key(files, with_label=True) if version and remote else version, summary)
     except Exception as error:  # one bad case never stops a batch
         return _unread(files, explain(error))
 

@@ -19,7 +19,7 @@ def dicom_cases(dicom: Sorted, request: Request) -> Found:
     ]
     studies = with_mr or dicom.studies
     if others := len(dicom.studies) - len(studies):
-        found.notes.append(f"{others} study(ies) have no MR series, and are left out.")
+        found.left_out.append(f"{others} study(ies) have no MR series, and are left out.")
     if dicom.damaged:
         message = f"{dicom.damaged} DICOM file(s) cannot be read, so a scan may lack slices. Copy or export them again."
         found.problems.append(Problem("DICOM", message))

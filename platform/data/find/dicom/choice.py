@@ -1,7 +1,9 @@
 """Choose one series of a study for each sequence, and say why each other series is not used."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from omtseg.data.find import names
 from omtseg.data.find.dicom import identity
@@ -55,12 +57,12 @@ def choose(study: Study, wanted: Sequence[str], given: Mapping[str, Scan | None]
                 f"among them. {_BY_MANIFEST}"
             )
     for scan in study.scans:
-        sequence = verdicts[scan.label].sequence
-        is_spare = scan not in choice.chosen.values() and sequence not in (None, UNKNOWN, UNCLEAR)
+        kind = verdicts[scan.label].sequence
+        is_spare = scan not in choice.chosen.values() and kind not in (None, UNKNOWN, UNCLEAR)
         if scan.stack.fault and scan.header.acquisition.modality in ("MR", "CT"):
             choice.reasons[scan.label] += f"; it {scan.stack.fault}"
-        elif is_spare and (sequence in given or sequence not in wanted):
-            choice.reasons[scan.label] = f"a {sequence}, but {'overruled' if sequence in given else 'not needed'}"
+        elif is_spare and (kind in given or kind not in wanted):
+            choice.reasons[scan.label] = f"a {kind}, but {'overruled' if kind in given else 'not needed'}"
     choice.problem = " ".join(problems) or None
     return choice
 
@@ -77,6 +79,11 @@ def listed(scans: Sequence[Scan]) -> str:
 
 def _verdicts(study: Study, wanted: Sequence[str]) -> list[Verdict]:
     acquisitions = [scan.header.acquisition for scan in study.scans]
+    timings = defaultdict(set)
+    for one in acquisitions:
+        timings[one.protocol].add(round(math.log2(one.echo_ms or 1)))
+    # GE names the protocol after the whole examination, as in "BRAIN +C DWI".
+    acquisitions = [replace(one, protocol="") if len(timings[one.protocol]) > 1 else one for one in acquisitions]
     verdicts = list(map(weighting, acquisitions))
     # Some archives mark every image that they export as derived.
     has_originals = any(
@@ -121,7 +128,7 @@ def _best(candidates: list[Scan], study: Study, sequence: str, reasons: dict[str
             scan for scan in scans if times[scan.label] == max(times[one.label] for one in scans)
         ],
     }
-    lost = {}
+    lost: dict[str, str] = {}
     for advantage, rule in rules.items():
         kept = rule(candidates) or candidates
         lost |= {scan.label: advantage for scan in candidates if scan not in kept}

@@ -12,16 +12,16 @@ from omtseg.data.find.dicom.weighting import PERFUSION, Verdict, described, is_d
 
 UNCLEAR = "t1 or t1ce"
 
-_NOT_SURGERY = r"(?! ?(op|oper\w*|rt|surg\w*|tx)(?!\S))"
-_AGENT = r"gd|gad\w*|km|ce|cm|mdc|cte|[ck]ontrast\w*|inj\w*|ку|контраст\w*"
+_NO_OTHER_SENSE = r"(?! ?(op|oper\w*|rt|surg\w*|tx|fossa)(?!\S))"
+_AGENT = r"gd|gad\w*|km|ce|(?<!\d )cm|mdc|cte|[ck]ontrast\w*|inj\w*|ку|контраст\w*"
 _BEFORE = (
-    rf"(pre|vor|avant|до){_NOT_SURGERY}|pre(gd|gad\w*|contrast\w*)|nati[vf]\w*|plain|unenhanced|noncontrast"
-    r"|wo|w / o|s / c"
+    rf"(pre|vor|avant|до){_NO_OTHER_SENSE}|pre(gd|gad\w*|contrast\w*)|nati[vf]\w*|plain|unenhanced|noncontrast"
+    r"|wo|w / o|s / c|without\Z"
     rf"|(no|non|without|ohne|sans|sin|sem|senza|zonder|utan|bez|без) ({_AGENT}|c)|натив\w*|\w*(単純|平扫|造影前)\w*"
 )
 _AFTER = (
-    rf"(post|apres){_NOT_SURGERY}|post(gd|gad\w*|contrast\w*)|\+ c|c \+|t 1 w? ?c|{_AGENT}|enhanced"
-    r"|dotarem|magnevist|multihance|prohance|omniscan|clariscan|\w*(造影|增强|増強)\w*"
+    rf"(post|apres){_NO_OTHER_SENSE}|post(gd|gad\w*|contrast\w*)|\+ c|c \+|t 1 w? ?c|{_AGENT}|enhanced"
+    r"|c / c|with\Z|dotarem|magnevist|multihance|prohance|omniscan|clariscan|\w*(造影|增强|増強)\w*"
 )
 _SAME_PROTOCOL = 0.1  # the largest relative difference in echo time
 _LEAST_PAUSE_S = 120

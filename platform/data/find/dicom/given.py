@@ -46,7 +46,8 @@ class GivenDicom:
                 )
             if found and found[0].stack.fault:
                 raise InputError(f"the {sequence} scan, {listed(found)}, {found[0].stack.fault}. Export it again.")
-            scans |= dict.fromkeys([sequence], found[0]) if found else {}
+            if found:
+                scans[sequence] = found[0]
         return scans
 
     def _scans(self, path: str) -> list[Scan]:

@@ -4,7 +4,8 @@ import itertools
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from omtseg import storage
@@ -28,6 +29,7 @@ from omtseg.data.find.names import image_stem
 from omtseg.errors import InputError
 
 MAX_FILES = 2_000_000
+_SAMPLED_FILES = 3
 _MOST_ECHOES = 8  # or kinds of image, in a series that is taken apart
 
 
@@ -79,6 +81,17 @@ def sort_dicom(root: str, files: Iterable[str]) -> Sorted:
     return found
 
 
+def has_dicom(files: Collection[str]) -> bool:
+    """A quick guess, from the names and from the start of a few files that are named as slices are."""
+    if any(map(_is_called_dicom, files)):
+        return True
+    for file in itertools.islice(filter(_is_numbered, files), _SAMPLED_FILES):
+        with suppress(InputError):
+            if looks_like_dicom(sources.Source().read(file, SIGNATURE_BYTES)):
+                return True
+    return False
+
+
 def _read_scans(source: sources.Source, files: list[str], archive: str | None, found: Sorted) -> list[Scan]:
     if len(files) > MAX_FILES:
         raise InputError(f"There are over {MAX_FILES:,} files, the limit for a search for DICOM. Give a part of them.")
@@ -106,7 +119,7 @@ def _read_scans(source: sources.Source, files: list[str], archive: str | None, f
         for file, start in itertools.chain(leading, starts):
             try:
                 if not (start and looks_like_dicom(start)):
-                    lost[storage.parent(file)] += is_called_dicom(file) or (not start and _is_numbered(file))
+                    lost[storage.parent(file)] += _is_called_dicom(file) or (not start and _is_numbered(file))
                 elif read := read_slices(source, file, start):
                     for frame, one in enumerate(read[1]):  # a copy of a file counts once
                         by_series[read[0]].setdefault((one.instance or file, frame, one.position, one.variant), one)
@@ -131,12 +144,12 @@ def _read_scans(source: sources.Source, files: list[str], archive: str | None, f
     return scans
 
 
-def is_called_dicom(file: str) -> bool:
+def _is_called_dicom(file: str) -> bool:
     return file.lower().endswith((".dcm", ".ima", ".dicom"))
 
 
 def _is_numbered(file: str) -> bool:
-    """Whether a file that is empty or cannot be opened is named as slices are: IM0042, or by a UID."""
+    """Whether a file is named as slices are: IM0042, or by a UID."""
     return bool(re.search(r"\d[^./]*\Z", file.rpartition("/")[2]))
 
 

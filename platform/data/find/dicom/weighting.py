@@ -42,10 +42,10 @@ _IGNORED = {
         r"m(in)?ip|subs?|sous?traction|subtra\w*|screen ?save|posdisp",
     ),
     "an inversion recovery of another kind": ({"STIR"}, r"stir|dir|psir|fgatir|inv [12]"),
-    "a sequence for fluid spaces": (set(), r"ciss|fiesta|b ?ffe|tru[ef]\w*|drive"),
+    "a sequence for fluid spaces": (set(), r"ciss|fiesta|b ?ffe|trufi\w*|true ?fisp|drive"),
     "spectroscopy": ({"SPECTROSCOPY"}, r"svs|csi|mrs|spectro\w*"),
-    "not of the head": (set(), r"[ctl]? ?spine|cervical|thoracic|lumbar|[hbl]ws|rachis|columna|neck"),
 }
+_SPINE = r"[ctl]? ?spine|cervical|thoracic|lumbar|[hbl]ws|rachis|columna|neck"
 _OTHER_BODY_PART = re.compile(r"[CTLS]*SPINE|ABDOMEN|PELVIS|CHEST|BREAST|HEART|LIVER|PROSTATE|KNEE|SHOULDER|HIP")
 _HEAD = r"brain|head|cerebr\w*|kopf|schadel|crane\w*|encefalo"
 _DESCRIBED = (
@@ -76,7 +76,7 @@ def says(words: str, pattern: str) -> str | None:
 
 
 def described(acquisition: Acquisition) -> str:
-    """The series' own words. A protocol's name may be that of the whole examination, so it counts only alone."""
+    """The words of the series' description, or of its protocol's name if it has none."""
     return words_of(acquisition.description or acquisition.protocol)
 
 
@@ -101,7 +101,7 @@ def weighting(acquisition: Acquisition) -> Verdict:
         return Verdict(None, "diffusion")
     if "EP" in acquisition.techniques:
         return Verdict(None, "echo-planar, as for diffusion or perfusion")
-    if _OTHER_BODY_PART.fullmatch(acquisition.body_part) and not says(words, _HEAD):
+    if (says(words, _SPINE) or _OTHER_BODY_PART.fullmatch(acquisition.body_part)) and not says(words, _HEAD):
         return Verdict(None, "not of the head")
     named = next((sequence for sequence, pattern in _DESCRIBED if says(words, pattern)), None)
     declared = next((sequence for value, sequence in _DECLARED.items() if value in acquisition.image_type), None)

@@ -26,6 +26,7 @@ class Cohort:
     splits: Mapping[str, str]
     groups: Mapping[str, str]
     by: str
+    unknown_splits: Sequence[str]  # cells of the manifest's column that name no split
 
     @classmethod
     def of(
@@ -44,8 +45,9 @@ class Cohort:
         patients |= {case: row["patient"] for case, row in cells.items() if "patient" in row}
         splits = {case: row["split"] for case, row in cells.items() if row.get("split") in SPLITS}
         splits |= {case: split for case, split in held_out.items() if split == VALIDATION or case not in splits}
+        unknown = sorted({row["split"] for row in cells.values() if "split" in row}.difference(SPLITS))
         if not by:
-            return cls(patients, splits, groups={}, by="")
+            return cls(patients, splits, groups={}, by="", unknown_splits=unknown)
         heading = _heading(truth, by, cells)
         groups = {case: row.get(heading, NO_GROUP) for case, row in cells.items()}
         if (count := len(set(groups.values()))) > MAX_GROUPS:
@@ -53,7 +55,7 @@ class Cohort:
                 f"The column {heading} of {truth} has {count} different values, and --by takes at most {MAX_GROUPS}. "
                 "Add a column that sorts them into a few groups."
             )
-        return cls(patients, splits, groups, by=heading)
+        return cls(patients, splits, groups, by=heading, unknown_splits=unknown)
 
     def placed(self, by_model: Sequence[CaseScores]) -> list[CaseScores]:
         """One case's scores from each model. A case that chose any model's checkpoints is no test case for another."""

@@ -19,7 +19,7 @@ from omtseg.evaluation.cohort import Cohort, held_out_splits, model_names
 from omtseg.evaluation.one_case import CaseJob, CaseResult, MaskSource, ScoredPrediction, evaluate_case, lost_case
 from omtseg.evaluation.results import scoring_methods, write_methods, write_results, write_table
 from omtseg.infer.case_table import rows_by_case
-from omtseg.metrics.cases import FAILED, MISSING, NOT_ASSESSED, TRAINED_ON, VALIDATION, CaseScores
+from omtseg.metrics.cases import FAILED, MISSING, NOT_ASSESSED, TEST, TRAINED_ON, VALIDATION, CaseScores
 from omtseg.metrics.rules import rule_for_case, rule_named
 from omtseg.metrics.summaries import (
     Models,
@@ -122,6 +122,11 @@ def evaluate(
             references = _held_out_only(references, held_out, status)
         scans = _find_scans(truth, references, true_task)
         cohort = Cohort.of(truth, references, scans, held_out or {}, by)
+        if cohort.unknown_splits:
+            status.notes.append(
+                f"The split column of {truth} holds {_listed(cohort.unknown_splits)}, whose cases count as test cases. "
+                "If they are not, write train or validation."
+            )
         jobs = [
             CaseJob(
                 case=case,
@@ -231,6 +236,12 @@ def _summary_notes(cases: Sequence[CaseScores], summary: list[Row]) -> list[str]
             f"The summary covers the {counted(sizes[split], f'{split} case')}. table.csv keeps the "
             f"{' and the '.join(others)} apart."
         )
+    known = {case.patient for case in cases if case.split != TEST} - {""}
+    if returning := [case.case for case in cases if case.split == TEST and case.patient in known]:
+        notes.append(
+            f"The patients of {counted(len(returning), 'test case')} also have training or validation cases, which "
+            f"may flatter the model: {_listed(returning)}."
+        )
     if VALIDATION in sizes:
         notes.append("Validation cases helped to choose the model, so their scores may be higher than a new patient's.")
     return notes
@@ -323,5 +334,5 @@ def _names(cases: list[CaseScores], status: str) -> list[str]:
     return [case.case for case in cases if case.status == status]
 
 
-def _listed(names: list[str], most: int = 5) -> str:
+def _listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -57,6 +57,7 @@ def training_methods(study: Study, settings: Settings, folds: Sequence[Fold]) ->
     is_validated = any(study.validation(fold.number) for fold in folds)
     sentences = [
         _data(study, phases[-1]),
+        *_scans(study, phases[-1].task),
         f"Each sequence was scaled within the brain {_SCALINGS.get(settings.data.scaling, settings.data.scaling)}.",
         *_view(settings, phases),
         _network(settings.network, len(phases)),
@@ -90,6 +91,18 @@ def _data(study: Study, phase: Phase) -> str:
         f"{listed([sequence.upper() for sequence in task.sequences])} scans. The data were split by patient: "
         f"{listed(parts)}." + f" Cases that could not be prepared ({unprepared}) were left out." * bool(unprepared)
     )
+
+
+def _scans(study: Study, task: Task) -> list[str]:
+    """What was missing from the cases, and what was done to raw ones."""
+    cases = study.entries.values()
+    steps = [case.summary.preparation or "" for case in cases]
+    counts = {
+        "at least one sequence was missing": sum(case.files.among(task.sequences) != task.sequences for case in cases),
+        "the sequences were registered rigidly and resampled to one grid": sum(map(bool, steps)),
+        "the brain was extracted with deepbet": sum("brain found" in done for done in steps),
+    }
+    return [f"In {counted(count, 'case')}, {words}." for words, count in counts.items() if count]
 
 
 def _view(settings: Settings, phases: Sequence[Phase]) -> list[str]:
@@ -150,10 +163,11 @@ def _fitting(phases: Sequence[Phase], at: int, epochs_by_fold: Sequence[float]) 
         *([_SCHEDULES[schedule.schedule]] if schedule.schedule in _SCHEDULES else []),
         f"weight decay {schedule.weight_decay:g}",
     ]
+    copies = f" In {schedule.second_lesions:.0%} of its samples, a small copy of the tumour was placed elsewhere."
     return (
         f"{name} was trained for {epochs}, drawing {counted(schedule.samples_per_case, 'sample')} per case and epoch "
         f"in batches of {schedule.batch}, on the loss {' + '.join(terms)}, with {_OPTIMISERS[schedule.optimiser]} "
-        f"({', '.join(details)})."
+        f"({', '.join(details)}).{copies if schedule.second_lesions else ''}"
     )
 
 

@@ -1,12 +1,24 @@
 import json
 import shutil
 
+import nibabel
+import numpy as np
 import pytest
 
+from omtseg.config import layers
+from omtseg.config.schemes import GLIOMA
+from omtseg.config.settings import Settings
+from omtseg.data.clinical import cache
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.train import train
+from omtseg.metrics import dice
+from omtseg.models.phase import phases_of
+from omtseg.models.saved import read_description
+from omtseg.runs import held_out, methods
 from omtseg.storage.outputs import OutputFolder
 from omtseg.storage.tables import read_csv
+from tests.data.cases import only_files
+from tests.data.heads import brain_phantom, series, write_study
 
 
 @pytest.fixture
@@ -49,3 +61,30 @@ def test_the_methods_give_the_epochs_that_ran_and_not_those_that_were_asked_for(
     train(str(phantoms), str(run))
     assert (run / "methods.txt").read_text().count("was trained for 23 epochs") == 2
     assert "was trained for 23 epochs" in (run / "report.html").read_text()
+
+
+def test_the_methods_name_a_time_limit_and_each_clean_up_rule():
+    rules = {"ET": {"min_mm3": 40, "largest_confidence": 0.7}, "WT": {"min_confidence": 0.9}, "TC": {}}
+    changes = {"train.epochs": 300, "train.max_minutes": 16, "predict.clean_up": rules, "predict.min_et_mm3": 0}
+    settings = layers.apply(Settings(), changes)
+    assert (
+        "main network was trained for 235 to 240.5 epochs, by fold (a limit of 16 min shortened the schedule from 300)"
+        in methods._fitting(phases_of(settings, GLIOMA), 1, [240.5, 235])
+    )
+    assert methods._clean_up(settings.predict, GLIOMA) == [
+        "In WT, a piece other than the largest was removed if it had a mean probability below 0.9.",
+        "In ET, a piece other than the largest was removed if it was smaller than 40 mm³, and the largest piece was "
+        "removed if its mean probability was below 0.7.",
+    ]
+
+
+def test_a_raw_case_is_scored_against_a_label_that_was_drawn_on_another_grid(trained_run, tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.CACHE, str(tmp_path / "cache"))
+    files = only_files(write_study(tmp_path / "p7", skull=False, label_on="flair"), labels="brats2021")
+    model = read_description(str(trained_run / "model"))
+    job = held_out._Scoring(str(trained_run / "model"), model, "cpu", model.task, model.task, str(tmp_path))
+    (row,) = job.rows([files], "Scoring")
+    mask = np.asarray(nibabel.load(tmp_path / "held_out/p7.nii.gz").dataobj)
+    true_dice = dice(mask, series("t1ce", False).seen(brain_phantom().labels))
+    assert row["reference_moved"] and true_dice > 0.5
+    assert row["regions"]["WT"]["dice"] == pytest.approx(true_dice, abs=0.06)

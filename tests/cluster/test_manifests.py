@@ -289,7 +289,7 @@ def test_the_sweep_tunes_the_batch_and_rate_that_training_uses():
 @pytest.mark.parametrize("job", JOBS)
 def test_the_manual_shows_each_jobs_command(job):
     words = [word for word in workload(job)["spec"]["entrypoint"].split() if not word.startswith("s3://")]
-    (shown,) = re.findall(rf"^\| `k8s/{job}` \| `(.+?)`", (ROOT / "docs/cluster.md").read_text(), re.MULTILINE)
+    (shown,) = re.findall(rf"^\| `k8s/{job}` \| `(.+?)`", (ROOT / "docs/kubernetes.md").read_text(), re.MULTILINE)
     assert [word for word in shown.split() if not word.isupper()] == words
 
 

@@ -133,7 +133,7 @@ def _as_needed(
         return case, anatomy.scan_findings(
             *arrays,
             size_stated=stated,
-            file_spacing_mm=case.preparation and case.frame.grid.spacing_mm,
+            file_spacing_mm=case.frame.grid.spacing_mm if case.preparation else None,
             only_curable=only_curable,
         )
 

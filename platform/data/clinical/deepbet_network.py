@@ -67,7 +67,7 @@ def _normalised(x: Tensor, *, pooled: bool = False) -> Tensor:
         return values.view(-1, channels).mean(0) / len(rows)
 
     mean = means(rows.sum(0))
-    variance = means(sum(part.square().sum(0) for part in rows.split(256))) - mean**2
+    variance = means(torch.stack([part.square().sum(0) for part in rows.split(256)]).sum(0)) - mean**2
     scale = (variance.clamp(min=0) + 1e-5).rsqrt()
     if pooled:
         for axis in (2, 3, 4):

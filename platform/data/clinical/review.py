@@ -40,7 +40,7 @@ def review_field_of_view(labels: Labels, frame: Frame, reference: str) -> list[s
         slice(max(-span.start, 0), max(math.ceil(size / side) - span.start, 0))
         for span, side, size in zip(frame.box, frame.scales, frame.grid.shape, strict=True)
     )
-    share = 1 - np.count_nonzero(labels[within]) / max(np.count_nonzero(labels), 1)
+    share = 1 - np.count_nonzero(labels[within]) / max(int(np.count_nonzero(labels)), 1)
     if labels.any() and share > _MOST_BEYOND_SHARE:
         return [f"{share:.0%} of the tumour lies beyond the field of view of {reference}, and so is not in the mask"]
     return []

@@ -27,7 +27,7 @@ def shift(offset: Any) -> Affine:
 
 def scaling(sides: Any) -> Affine:
     """From the indices of voxels with these sides to those of unit voxels that start at the same corner."""
-    return shift((np.asarray(sides) - 1) / 2) @ np.diag([*sides, 1.0])
+    return np.asarray(shift((np.asarray(sides) - 1) / 2) @ np.diag([*sides, 1.0]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,11 +18,13 @@ from statistics import fmean
 import nibabel
 import numpy as np
 import SimpleITK
+from deepbet import BrainExtraction
 
 from benchmarks.measuring import best_seconds, show
 from omtseg.data import images
 from omtseg.data.case import read_case
 from omtseg.data.clinical import cache
+from omtseg.data.clinical.brain import find_brain, solid
 from omtseg.data.clinical.raw_scan import RawScan
 from omtseg.data.clinical.registration import Registration, distance_mm
 from omtseg.data.clinical.volume import Volume, mapped
@@ -71,7 +73,7 @@ def registration(data, model, work):
     poses = case.preparation.poses
     t1_points_mm = mapped(np.linalg.solve(poses["t1"], case.frame.affine), np.argwhere(case.brain)[::100].T)
     scans = {name: RawScan.of(images.read(path), 0, 1.0).volume for name, path in files.scans.items()}
-    brain = Volume(case.brain, case.frame.affine).moved(np.linalg.inv(poses["t1"]))
+    outline = Volume(case.brain, case.frame.affine).moved(np.linalg.inv(poses["t1"]))
     for name, theirs in ANTS_NAMES.items():
         ants = pose_of(SimpleITK.ReadTransform(references / f"{theirs}_to_t1_0GenericAffine.mat"))
         ours = np.linalg.solve(poses[name], poses["t1"])
@@ -81,12 +83,25 @@ def registration(data, model, work):
         peer = simpleitk_pose(files.scans["t1"], files.scans[name])
         peer_seconds = time.process_time() - started
         show("  by SimpleITK", distance_mm(peer, ants, t1_points_mm))
-        seconds = best_seconds(lambda name=name: Registration(scans["t1"], None, brain).pose_of(scans[name], None), 1)
+        seconds = best_seconds(lambda name=name: Registration(scans["t1"], None, outline).pose_of(scans[name], None), 1)
         show("  CPU seconds", seconds, most=round(peer_seconds / 2, 2))
         show("  CPU seconds of SimpleITK", peer_seconds)
-    hd_bet = np.asarray(nibabel.load(references / "brain-on-t1ce.nii.gz").dataobj) > 0
-    found = case.frame.grid.from_ras(case.frame.whole_mask(case.brain.view(np.uint8))) > 0
-    show("brain: Dice with HD-BET", Overlap.of(found, hd_bet).dice)
+
+
+def brain(data, model, work):
+    """On the T1CE, since HD-BET's mask lies on its grid."""
+    (files,) = find_cases(str(data / "layouts/with-skull")).cases
+    head = RawScan.of(images.read(files.scans["t1ce"]), 0, 1.0).volume
+    hd_bet = nibabel.as_closest_canonical(nibabel.load(data / "clinical/with-skull-reference/brain-on-t1ce.nii.gz"))
+    ways = {
+        "omtseg": lambda: find_brain(head).resampled(head.affine, head.voxels.shape),
+        "deepbet's own code": lambda: BrainExtraction(no_gpu=True).run_model(head.voxels),
+    }
+    for name, find in ways.items():
+        started = time.process_time()
+        found = solid(find() > 0.5)
+        show(f"brain by {name}: CPU seconds", time.process_time() - started)
+        show("  Dice with HD-BET", Overlap.of(found, hd_bet.get_fdata() > 0).dice)
 
 
 def with_skull(data, model, work):
@@ -153,7 +168,7 @@ def scored(model, labelled, work, scheme):
     return dice
 
 
-PARTS = {part.__name__: part for part in (registration, with_skull, not_coregistered, low_grade, cold_start)}
+PARTS = {part.__name__: part for part in (registration, brain, with_skull, not_coregistered, low_grade, cold_start)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

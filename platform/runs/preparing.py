@@ -20,7 +20,7 @@ from omtseg.models.assembly import Network, loaded
 from omtseg.models.devices import one_thread
 from omtseg.models.phase import Phase
 from omtseg.report.progress import say
-from omtseg.runs.cases.checking import CheckedCase, version_of
+from omtseg.runs.cases.checking import CheckedCase, downloading_once, version_of
 from omtseg.runs.folder import Run
 from omtseg.runs.keys import shards_key
 from omtseg.storage.outputs import require_shared
@@ -100,7 +100,7 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
     require_shared(shard_set.run.folder)
     phase, files = shard_set.phases[-1], shard.case.files
     try:
-        with one_thread():
+        with one_thread(), downloading_once(files):
             case = read_case(
                 files,
                 files.among(phase.task.sequences),

@@ -127,7 +127,8 @@ def manifest_columns(path: str) -> dict[str, dict[str, str]]:
     rows = _read_rows(path, Request(modalities=names.COMMON_SEQUENCES))
     columns = {}
     for row, patient in zip(rows, _patients(rows), strict=True):
-        known = {"patient": patient and patient.name, "split": _SPLITS.get(row.cells.get("split", "").lower())}
+        split = row.cells.get("split", "")
+        known = {"patient": patient and patient.name, "split": _SPLITS.get(split.lower(), split)}
         columns[row.name] = {heading: cell for heading, cell in row.own.items() if not _IMAGE_NAME.search(cell)}
         columns[row.name] |= {heading: cell for heading, cell in known.items() if cell}
     return columns

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from omtseg import storage
@@ -23,6 +23,7 @@ from omtseg.metrics.cases import FAILED, MISSING, NOT_ASSESSED, TEST, TRAINED_ON
 from omtseg.metrics.rules import rule_for_case, rule_named
 from omtseg.metrics.summaries import (
     Models,
+    ScoreSummary,
     compare_models,
     difference_rows,
     main_split,
@@ -208,28 +209,33 @@ def _summarise(
 ) -> tuple[list[Row], list[Row], list[Row]]:
     """Write every table, and return the rows of summary.csv, comparison.csv and table.csv."""
     ours, shared = next(iter(models.values())), unseen_by_all(models)
-    split = main_split(ours)
-    summarised = [case for case in ours if case.split == split or case.status == TRAINED_ON]
-    summary = [asdict(row) for row in summarise_cases(summarised, split)]
     comparison = [asdict(row) for row in compare_models(shared)]
     if len(models) > 1 and not comparison:
         status.notes.append("There is no comparison: one of the models was trained on each of the cases.")
         shared = unseen_by_all(dict([*models.items()][:1]))
-    status.notes += _summary_notes(ours, summary)
+    table, split = write_results(outputs, shared, comparison, by), main_split(ours)
+    if seen := len(ours) - len(next(iter(shared.values()))):
+        summarised = [case for case in ours if case.split == split or case.status == TRAINED_ON]
+        summary = [asdict(row) for row in summarise_cases(summarised, split)]
+    else:  # the table has these very figures, which are slow to compute for a large study
+        own = {"model": next(iter(models)), "split": split, "group": ""}.items()
+        columns = [column.name for column in fields(ScoreSummary)]
+        summary = [{column: row[column] for column in columns} for row in table if own <= row.items()]
+    status.notes += _summary_notes(ours, split)
     write_table(outputs, "scores.csv", [row for case in ours for row in case.rows()])
     write_table(outputs, "summary.csv", summary)
     write_table(outputs, "comparison.csv", comparison)
     write_table(outputs, "differences.csv", difference_rows(shared))
     if scoring := scoring_methods(shared, by):
         scoring += f" All scores were computed with omtseg {status.versions.get('omtseg', '')}".rstrip() + "."
-        if seen := len(ours) - len(next(iter(shared.values()))):
+        if seen:
             scoring += f" Cases on which a model had been trained ({seen}) were excluded."
     write_methods(outputs, scoring)
-    return summary, comparison, write_results(outputs, shared, comparison, by)
+    return summary, comparison, table
 
 
-def _summary_notes(cases: Sequence[CaseScores], summary: list[Row]) -> list[str]:
-    notes, split = [], summary[0]["split"]
+def _summary_notes(cases: Sequence[CaseScores], split: str) -> list[str]:
+    notes = []
     sizes = Counter(case.split for case in cases if case.status != TRAINED_ON)
     if others := [counted(size, f"{name} case") for name, size in sizes.items() if name != split]:
         notes.append(

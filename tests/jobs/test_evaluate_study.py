@@ -135,10 +135,12 @@ def test_the_plots_show_each_case_and_the_limits_of_agreement(study):
 def test_a_manifests_splits_and_patients_count(study, tmp_path):
     folder = study[0]
     lines = [f"{c},{folder}/truth/{c}.nii.gz,p{at // 2},{'val' if at < 3 else 'test'}" for at, c in enumerate(CASES)]
+    lines[-1] = lines[-1].replace(",test", ",valdation")
     (tmp_path / "m.csv").write_text("\n".join(["case,label,patient,split", *lines]))
     result = evaluate(str(folder / "long"), str(tmp_path / "m.csv"), str(tmp_path / "out"), labels="brats2023")
     row = pick(result.summary)
     assert (row["cases"], row["patients"], row["low"]) == (11, 6, None)
+    assert any("holds valdation, whose cases count as test cases" in note for note in result.notes)
     assert any(note.endswith("may flatter the model: c03.") for note in result.notes)
     assert "11 test cases of 6 patients and 3 validation cases of 2" in (tmp_path / "out/methods.txt").read_text()
 

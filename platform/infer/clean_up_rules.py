@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +38,7 @@ def scores_by_rule(
     predicted, truth = np.ascontiguousarray(predicted[box]), np.ascontiguousarray(truth[box])
     pieces, matching = Pieces.of(predicted, probability[box]), match_lesions(predicted, truth, voxel_mm3, rule)
 
-    def voxels_by_piece(where: NDArray[np.bool_]) -> NDArray[np.int64]:
+    def voxels_by_piece(where: NDArray[np.bool_]) -> NDArray[Any]:
         return np.bincount(pieces.numbers[where], minlength=len(pieces.voxels))
 
     # Entry 0 counts what no piece covers, so each list adds up to its part of the truth.
@@ -48,7 +49,7 @@ def scores_by_rule(
     scores = []
     for candidate in RULES:
         kept = pieces.kept(candidate, voxel_mm3)
-        voxels = pieces.voxels * kept
+        voxels: NDArray[Any] = pieces.voxels * kept
         plain = Overlap(voxels.sum(), in_truth.sum(), shared=in_truth[kept].sum()).dice
         dices = [Overlap(voxels[near].sum(), inside.sum(), shared=inside[kept].sum()).dice for near, inside in lesions]
         dices += [0.0] * int(np.count_nonzero(kept & is_false))

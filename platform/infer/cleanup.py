@@ -77,5 +77,5 @@ def class_around(region: str, task: Task) -> int:
     """The class that a piece removed from `region` takes: one of the smallest region around it, or else background."""
     own = set(task.indices(region))
     present = {index for index, name in enumerate(task.class_names, 1) if name not in task.absent}
-    rings = (set(task.indices(name)) & present - own for name in task.region_names if set(task.indices(name)) > own)
-    return min(min(filter(None, rings), key=len, default={0}))
+    rings = [set(task.indices(name)) & present - own for name in task.region_names if set(task.indices(name)) > own]
+    return min(((len(ring), min(ring)) for ring in rings if ring), default=(0, 0))[1]

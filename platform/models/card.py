@@ -1,11 +1,11 @@
 """The model card that travels with every model."""
 
-import re
 from statistics import fmean
 
 from omtseg.config.layers import to_yaml
 from omtseg.config.task import Task
 from omtseg.models.saved import ModelDescription
+from omtseg.storage.markup import markdown_table, markdown_text
 
 # By the name of the view or network that each paper introduced.
 PAPERS = {
@@ -28,17 +28,17 @@ def model_card(model: ModelDescription, about: str = "") -> str:
         ]
         for split, found in model.scores.items()
     ]
-    table = _table(["Split", "Cases", *task.region_names], rows)
+    table = markdown_table(["Split", "Cases", *task.region_names], rows)
     caveat = "Mean Dice on the scans' own grids. Validation cases flatter a little, as they also guided the training."
     scores = f"{table}\n\n{caveat}" if rows else "None: no case was held out."
     used = [PAPERS[name] for name in (settings.view.name, settings.network.name) if name in PAPERS]
     citations = "\n".join(f"- {source}" for source in ["omtseg, in the version above.", *used])
     origin = f" It was fine-tuned from the model `{training.started_from}`." if training.started_from else ""
-    sequences = "any of " * model.takes_subsets + ", ".join(map(_text, task.sequences))
+    sequences = "any of " * model.takes_subsets + ", ".join(map(markdown_text, task.sequences))
     about += "\n" * bool(about)
     return f"""# omtseg model `{model.id}`
 
-Segments brain MRI ({sequences}), and writes {_text(task.name)} labels.
+Segments brain MRI ({sequences}), and writes {markdown_text(task.name)} labels.
 
     omtseg predict THIS_FOLDER SCANS OUT
 
@@ -88,7 +88,7 @@ def _subsets(model: ModelDescription) -> str:
     return f"""
 This is the mean Dice of {model.subsets[0].cases} validation cases from each subset of the sequences, without voting.
 
-{_table(["Sequences", *regions, "Mean"], rows)}
+{markdown_table(["Sequences", *regions, "Mean"], rows)}
 
 A region gets no volume in `cases.csv` from a subset that cannot show it: enhancing tumour without T1CE, or one that
 scores under two thirds of its Dice with all the sequences, on ten cases or more.
@@ -105,15 +105,5 @@ def _classes(task: Task) -> str:
         for kind in task.classes
         if kind.name not in task.absent
     ]
-    absent = f"\n\nNo training case had {_text(' or '.join(task.absent))}, so the model does not look for it."
-    return _table(["Value", "Class", "In the regions"], rows) + (absent if task.absent else "")
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
-
-
-def _text(words: str) -> str:
-    """A user's words, with nothing that Markdown would take for markup."""
-    return re.sub(r"([\\`*_\[\]<>|&!])", r"\\\1", words)
+    absent = f"\n\nNo training case had {markdown_text(' or '.join(task.absent))}, so the model does not look for it."
+    return markdown_table(["Value", "Class", "In the regions"], rows) + (absent if task.absent else "")

@@ -13,6 +13,7 @@ from omtseg.data.images.sequence import commonest_corner
 SKULL_REMEDY = "Give a brain mask of your own, named like p7_brainmask.nii.gz, or strip the scans yourself."
 _CELL_MM = 4.0
 _LEAST_AIR_SHARE = 0.2
+_FAINT_SHARE = 0.25  # of bright tissue
 _HEAD_ML = (2000, 7000)  # more than nearly any brain, and less than a head with a wrong voxel size
 
 
@@ -22,10 +23,15 @@ def is_head(stored: NDArray[Any], spacing_mm: Sequence[float]) -> bool:
         return False
     steps = _steps(_CELL_MM, spacing_mm, stored.shape)
     picked = pick_cells(stored, steps)
-    foreground = np.isfinite(picked) & (picked != commonest_corner(stored))
+    cell_mm, corner = np.multiply(spacing_mm, steps), commonest_corner(stored)
+    foreground = np.isfinite(picked) & (picked != corner)
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.where(foreground, picked, 0).astype(np.float32)
-        return has_skull([values], foreground, np.multiply(spacing_mm, steps).tolist())
+        # Ringing or noise around a stripped brain can fill as much room as a head, but only faintly.
+        heights = np.abs(values - np.nan_to_num(np.float32(corner), posinf=0, neginf=0)) * foreground
+        solid = enclosed(heights > _FAINT_SHARE * np.percentile(heights[foreground], 95))
+        is_large = np.count_nonzero(solid) * cell_mm.prod() / 1000 > _HEAD_ML[0]
+        return bool(is_large) and has_skull([values], foreground, cell_mm.tolist())
 
 
 def foreground_ml(stored: NDArray[Any], spacing_mm: Sequence[float]) -> float:

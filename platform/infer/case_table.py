@@ -22,7 +22,7 @@ from omtseg.data.labels import volume_column
 from omtseg.data.mask_notes import peek_note
 from omtseg.errors import InputError
 from omtseg.infer.follow_up import VISIT_COLUMNS, change_columns, changes_by_case
-from omtseg.infer.lesion_table import LESION_ROWS, LesionTable, append_removed, merged_lesions
+from omtseg.infer.lesion_table import LESION_ROWS, REMEDY, LesionTable, append_removed, merged_lesions
 from omtseg.storage.keys import key_of
 from omtseg.storage.outputs import RECORDS, locked
 from omtseg.storage.tables import CASE_TABLE, decode_csv, is_case_table, write_csv
@@ -84,9 +84,6 @@ def mask_path(out: str, case: str) -> str:
 def read_rows(out: str) -> list[Row]:
     """The rows of OUT/cases.csv, if there is one. A table that `predict` did not write is refused."""
     path = storage.join(out, CASE_TABLE)
-    remedy = (
-        "Move it away, and the rows of the cases that you predict come back from their masks; or choose another OUT."
-    )
     try:
         content = storage.read_bytes(path)
     except FileNotFoundError:
@@ -94,11 +91,11 @@ def read_rows(out: str) -> list[Row]:
     if not content and storage.exists(storage.join(out, RECORDS, _SOURCES)):
         return []  # ours, emptied: the rows come back from their masks
     if not is_case_table(content):
-        raise InputError(f"{path} does not have the columns that omtseg writes, each once. {remedy}")
+        raise InputError(f"{path} does not have the columns that omtseg writes, each once. {REMEDY}")
     try:
         return decode_csv(content, path)
     except InputError as error:
-        raise InputError(f"{error} {remedy}") from None
+        raise InputError(f"{error} {REMEDY}") from None
 
 
 def rows_by_case(folder: str) -> dict[str, Row]:

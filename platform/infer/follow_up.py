@@ -1,5 +1,6 @@
 """A patient's time points: what names them, their order, and how the volumes change from one to the next."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -67,7 +68,7 @@ def changes_by_case(rows: Iterable[Row], volume_columns: Sequence[str]) -> dict[
     by_patient = defaultdict(list)
     for row in rows:
         if row.get("patient") and row.get("time_point"):
-            by_patient[row["patient"]].append(row)
+            by_patient[row["patient"].strip()].append(row)
     changes = {}
     for own in by_patient.values():
         if len(own) < 2 or not (times := _times([row["time_point"] for row in own])):
@@ -92,6 +93,8 @@ def _changes(previous: Row, row: Row, volume_columns: Sequence[str]) -> Row:
     for column in volume_columns:
         with suppress(KeyError, TypeError, ValueError):  # one of the two has no such volume
             before_ml, now_ml = float(previous[column]), float(row[column])
+            if not math.isfinite(now_ml - before_ml):
+                continue
             percent = round(100 * (now_ml / before_ml - 1), 1) if before_ml else None
             cells.update(zip(_change_columns(column), (round(now_ml - before_ml, 3), percent), strict=True))
     return cells

@@ -15,6 +15,10 @@ Row = dict[str, Any]
 LESION_TABLE = "lesions.csv"
 REMOVED_LESIONS = "removed_lesions.csv"
 LESION_ROWS = "lesion_rows"  # the key under which a case's row carries its lesions'
+REMEDY = (
+    "If a spreadsheet has changed it, save it as CSV UTF-8 with commas. Or move it away, and the rows of the cases "
+    "that you run come back from their masks; or choose another OUT."
+)
 _OF_THE_CASE = ("case", *VISIT_COLUMNS)
 _AFTER_VOLUMES = (
     *("longest_mm", "rano_long_mm", "rano_short_mm", "rano_product_mm2", "rano_measurable"),
@@ -67,13 +71,12 @@ class LesionTable:
             return []
         if not content and storage.exists(storage.join(self.out, RECORDS)):
             return []  # ours, emptied
-        remedy = "Move it away, and its rows come back from the masks; or choose another OUT."
         if not is_lesion_table(content):
-            raise InputError(f"{self.path} does not have the columns that omtseg writes, each once. {remedy}")
+            raise InputError(f"{self.path} does not have the columns that omtseg writes, each once. {REMEDY}")
         try:
             return decode_csv(content, self.path)
         except InputError as error:
-            raise InputError(f"{error} {remedy}") from None
+            raise InputError(f"{error} {REMEDY}") from None
 
 
 def merged_lesions(saved: Iterable[Row] | None, measured: Iterable[Mapping[str, Any]] | None) -> list[Row]:

@@ -61,7 +61,7 @@ def demo(out: o.Out = "demo") -> None:
     printing.exit_on(result.failures)
 
 
-@command("check scans", "check dataset --labels brats2021 --modalities flair,t1ce")
+@command("check scans --allow-missing", "check dataset --labels brats2021 --modalities flair,t1ce")
 def check(
     data: o.Data,
     labels: o.Labels = None,
@@ -70,6 +70,7 @@ def check(
     modalities: Annotated[
         str | None, Option(help="The sequences that every case must have. By default, the data's.")
     ] = None,
+    allow_missing: Annotated[bool, Option("--allow-missing", help="Accept cases that lack some sequences.")] = False,
 ) -> None:
     """List the cases and every problem.
 
@@ -80,7 +81,7 @@ def check(
     from omtseg.jobs.check import check
 
     sequences = parse_channels(modalities) if modalities else None
-    print_checked(check(data, o.reading(labels, channels, trust_names), sequences))
+    print_checked(check(data, o.reading(labels, channels, trust_names), sequences, partial=allow_missing))
 
 
 @command("cube scans/patient-7 cube", "cube scans/patient-7 cube --model included")

@@ -80,7 +80,10 @@ def predict(
     source = named.scan_paths[0] if named else storage.absolute(str(data))
 
     def find() -> Found:
-        return Found([named], []) if named else reading.find(source, sequences, partial=partial)
+        found = Found([named], []) if named else reading.find(source, sequences, partial=partial)
+        for note in found.left_out:
+            logging.getLogger(__name__).warning(note)
+        return found
 
     only_mask = storage.name(out) if names_a_mask(out) else None
     job = Predicting(
@@ -106,6 +109,7 @@ def predict(
         raise
     with record as status:
         status.task = job.written
+        status.notes += found.left_out
         return _predict_folder(job, found, source, table, status)
 
 

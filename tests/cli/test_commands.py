@@ -76,6 +76,7 @@ def test_check_lists_every_problem_and_the_same_scan_twice(omtseg, phantoms, tmp
     first, second, third, *_ = sorted(path for path in data.iterdir() if path.is_dir())
     next(first.glob("*_t2.*")).unlink()
     next(second.glob("*flair*")).write_bytes(b"x")
+    assert [omtseg("check", first, *option)[0] for option in ([], ["--allow-missing"])] == [1, 0]
     shutil.copytree(third, data / "[red]copy" / third.name)
     status, printed = omtseg("check", data)
     assert status == 1

@@ -210,7 +210,7 @@ class PredictSettings(Section):
     subset_cases: Annotated[int, Field(ge=0)] = setting(
         12, "On how many validation cases training scores each subset of the sequences, for the model card"
     )
-    fit: bool = setting(False, "Training fits `clean_up` on the validation cases, and sets `spacing_mm` to the cases'")
+    fit: bool = setting(False, "Training fills in what `clean_up` and `spacing_mm` leave unset, from the run's cases")
 
 
 class Settings(Section):

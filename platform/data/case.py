@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from omtseg import storage
 from omtseg.config.schemes import SCHEMES
-from omtseg.config.sequences import GLIOMA_SEQUENCES, sequence_order
+from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.config.task import Task
 from omtseg.data import anatomy
 from omtseg.data.find.files import CaseFiles
@@ -49,7 +49,8 @@ class Case:
     class_ml: tuple[float, ...] = ()  # the same, but measured in the label file itself
     review_reasons: tuple[str, ...] = ()  # what the checks of the scans found doubtful
     label_review_reasons: tuple[str, ...] = ()  # kept apart, so that a label never shapes a prediction's row
-    fine_fingerprint: str | None = None  # where `image` is averaged, and so no longer gives the scan's fingerprint
+    # By sequence, where `image` is averaged or resampled, and so no longer gives the scans' fingerprints.
+    fine_fingerprints: Mapping[str, str] = field(default_factory=dict)
     preparation: "Preparation | None" = None  # where the scans had to be registered or stripped
     label_affine: NDArray[np.float64] | None = None  # then from the label file's RAS indices to the mm of `frame`
 
@@ -182,7 +183,7 @@ def _prepared(
         spacing_mm=prepared.frame.spacing_mm,
         frame=prepared.frame,
         review_reasons=prepared.preparation.review_reasons,
-        fine_fingerprint=scans[min(modalities, key=sequence_order)].fingerprint,
+        fine_fingerprints={name: scans[name].fingerprint for name in modalities},
         preparation=prepared.preparation,
     )
     return case, prepared.preparation
@@ -191,12 +192,11 @@ def _prepared(
 def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) -> Case | None:
     """The scans as they are, or None if they are plainly raw."""
     scans: dict[int, Cut] = {}
-    first = min(modalities, key=sequence_order)
     for modality, file, volume in read_sequences(files, modalities):
         grid = Grid.of(file)
         if modality in GLIOMA_SEQUENCES and anatomy.is_head(grid.to_ras(file.stored[..., volume]), grid.spacing_mm):
             return None
-        scan, stored = cut(file, volume, working_mm, identify=modality == first)
+        scan, stored = cut(file, volume, working_mm)
         del file
         if not scans:
             frame, box = scan.frame, scan.frame.box
@@ -231,7 +231,7 @@ def _assemble(files: CaseFiles, modalities: Sequence[str], working_mm: float) ->
         brain=brain,
         spacing_mm=frame.spacing_mm,
         frame=replace(frame, box=box),
-        fine_fingerprint=next((scan.fingerprint for scan in scans.values() if scan.fingerprint), None),
+        fine_fingerprints={modalities[at]: scan.fingerprint for at, scan in scans.items() if scan.fingerprint},
     )
 
 

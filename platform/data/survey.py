@@ -29,9 +29,14 @@ class CaseSummary(BaseModel):
     class_ml: dict[str, float] = {}  # by each class's `tissue`
     region_ml: dict[str, float] | None = None
     fingerprint: str | None = None
+    other_fingerprints: list[str] = []  # of its later sequences, by which a copy without the first is known
     preparation: str | None = None  # what registration and finding the brain did, for raw scans
     problems: list[str] = []
     review_reasons: list[str] = []  # what looks wrong in the scans or the label, though not clearly enough to refuse
+
+    @property
+    def fingerprints(self) -> set[str]:
+        return set(filter(None, [self.fingerprint, *self.other_fingerprints]))
 
     @property
     def task(self) -> Task | None:
@@ -48,7 +53,7 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = GLIOMA_SEQUENCES) 
         voxel_ml = float(np.prod(case.spacing_mm)) / 1000
         summary.shape, summary.spacing_mm = case.frame.grid.shape, case.frame.grid.spacing_mm
         summary.brain_ml = int(np.count_nonzero(case.brain)) * voxel_ml
-        summary.fingerprint = fingerprint(case)
+        summary.fingerprint, *summary.other_fingerprints = fingerprints_of(case).values()
         summary.preparation = str(case.preparation) if case.preparation else None
         summary.review_reasons += case.review_reasons
         if summary.labelled:
@@ -63,22 +68,29 @@ def survey_case(files: CaseFiles, modalities: Sequence[str] = GLIOMA_SEQUENCES) 
     return summary
 
 
-def fingerprint(case: Case) -> str:
-    """A one-way hash of which voxels are brighter than their neighbours, in the FLAIR or else the next sequence.
+def fingerprints_of(case: Case) -> dict[str, str]:
+    """A one-way hash of which voxels are brighter than their neighbours, for each sequence, with FLAIR first.
 
     It survives renaming, another axis order, numeric type or compression, cropping and padding of the background,
     rescaled intensities, and leaving out other sequences. It does not survive resampling or clipping.
     """
-    scan = case.image[case.modalities.index(min(case.modalities, key=sequence_order))]
-    return case.fine_fingerprint or fingerprints.of_scan(scan)
+    found = case.fine_fingerprints or dict(zip(case.modalities, map(fingerprints.of_scan, case.image), strict=True))
+    return {name: found[name] for name in sorted(found, key=sequence_order)}
+
+
+def identities(summaries: Iterable[CaseSummary]) -> dict[str, str | None]:
+    """Each case's fingerprint. A copy that lacks the first sequences takes that of the case that has them."""
+    fullest_last = sorted(summaries, key=lambda summary: len(summary.other_fingerprints))
+    fuller = {other: summary.fingerprint for summary in fullest_last for other in summary.other_fingerprints}
+    return {summary.name: fuller.get(summary.fingerprint or "", summary.fingerprint) for summary in fullest_last}
 
 
 def find_duplicates(summaries: Iterable[CaseSummary]) -> list[list[str]]:
     """The names of each scan that appears more than once."""
     names = defaultdict(list)
-    for summary in summaries:
-        if summary.fingerprint:
-            names[summary.fingerprint].append(summary.name)
+    for name, identity in identities(summaries).items():
+        if identity:
+            names[identity].append(name)
     return sorted(sorted(group) for group in names.values() if len(group) > 1)
 
 

@@ -24,6 +24,7 @@ from omtseg.omt.grids import apply_axes
 # The axes about which further maps are turned, so that the cube's stretched corners fall somewhere new.
 _TURN_AXES = [(1, 1, 1), (-1, 1, -1), (1, -1, -1), (-1, -1, 1), (-1, -1, -1), (1, -1, 1), (-1, 1, 1)]
 MAX_TURN_DEGREES = 45.0
+LEAST_COVERED_SHARE = 0.9
 
 
 @dataclass(eq=False)
@@ -78,6 +79,17 @@ class Inference:
             if phase.network.mirrored:
                 scan.reflection = reflection_of(scan.brain, scan.spacing_mm)
         return cls(phases, members, scan, brain, steps)
+
+    def on_scan_grid(self, labels: Tensor) -> Tensor:
+        return labels[*(slice(None, None, step) for step in self.steps)]
+
+    def sequences_over(self, tumour: Tensor) -> list[str]:
+        """Those that the case has, and whose field of view holds most of `tumour`, a mask on the case's grid."""
+        sequences, inside = self.phases[-1].task.sequences, self.on_scan_grid(tumour)
+        if self.scan.present is None:
+            return list(sequences)
+        seen = (self.scan.image[:, inside] != 0).sum(1) >= LEAST_COVERED_SHARE * inside.sum()
+        return [name for name, *shows in zip(sequences, self.scan.present, seen.tolist(), strict=True) if all(shows)]
 
     def on_case_grid(self, probabilities: Tensor) -> Tensor:
         """(R, I, J, K) on the grid of the case and zero outside its brain, from those on the scan's. May reuse them."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from omtseg.data.case import Case
-from omtseg.data.survey import fingerprint
+from omtseg.data.survey import fingerprints_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class PackedCase:
     @classmethod
     def of(cls, case: Case) -> "PackedCase":
         rest = replace(
-            case, image=np.empty(0, np.float32), brain=np.empty(0, np.bool_), fine_fingerprint=fingerprint(case)
+            case, image=np.empty(0, np.float32), brain=np.empty(0, np.bool_), fine_fingerprints=fingerprints_of(case)
         )
         return cls(rest, np.packbits(case.brain), tuple(_narrowest(channel[case.brain]) for channel in case.image))
 

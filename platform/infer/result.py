@@ -21,7 +21,7 @@ from omtseg.data.case import Case
 from omtseg.data.clinical.review import review_edge, review_field_of_view
 from omtseg.data.images.frame import Frame, Grid, ResampledFrame
 from omtseg.data.labels import Labels, by_region, in_region, in_task, to_values, volume_column
-from omtseg.data.survey import fingerprint
+from omtseg.data.survey import fingerprints_of
 from omtseg.errors import InputError
 from omtseg.infer.cleanup import Removed, clean_up
 from omtseg.infer.inference import Inference
@@ -143,15 +143,16 @@ def conclude(inference: Inference, model: ModelDescription, written: Task, frame
     """
     brain, task = inference.brain, model.task
     sequences = tuple(compress(task.sequences, inference.scan.present or repeat(True)))
-    unsupported = unsupported_regions(model, sequences)
     with one_thread():
         probabilities, agreements = _averaged(inference, len(task.regions))
         labels = labels_from_regions(probabilities, brain, task).cpu().numpy()
         voxel_ml = math.prod(inference.scan.spacing_mm) / math.prod(inference.steps) / 1000
         removed = _cleaned_up(labels, probabilities, model, 1000 * voxel_ml)
-        doubts = _doubts(probabilities, torch.from_numpy(labels).to(brain.device), task, unsupported)
+        cleaned = torch.from_numpy(labels).to(brain.device)
+        unsupported = unsupported_regions(model, inference.sequences_over(cleaned != 0))
+        doubts = _doubts(probabilities, cleaned, task, unsupported)
         labels = in_task(labels, task, written)
-        final = torch.from_numpy(labels).to(brain.device)[*(slice(None, None, step) for step in inference.steps)]
+        final = inference.on_scan_grid(torch.from_numpy(labels).to(brain.device))
         native = _native(probabilities, frame, model, written) if isinstance(frame, ResampledFrame) else None
 
         highest = probabilities.amax(0)
@@ -212,6 +213,7 @@ def segmentation_of(
         not_assessed=not_assessed,
     )
     reasons = [*case.review_reasons, *volume_reasons, *review_lesions(lesions), *findings.review_reasons]
+    scans = set(fingerprints_of(case).values())
     row = {
         "case": case.name,
         "status": "ok" if any(class_ml) else "nothing detected",
@@ -230,8 +232,8 @@ def segmentation_of(
         **({} if et_removed is None else {"et_removed_ml": round(et_removed * voxel_ml, 3)}),
         **findings.map_quality,
         "labels": written.name,
-        "trained_on": (seen := fingerprint(case)) in model.training.fingerprints,
-        "validated_on": seen in model.training.validation_fingerprints,
+        "trained_on": not scans.isdisjoint(model.training.fingerprints),
+        "validated_on": not scans.isdisjoint(model.training.validation_fingerprints),
         "model": model.id,
     }
     cube = None if findings.cube is None else findings.cube.astype(np.float32)

@@ -14,7 +14,7 @@ from omtseg.errors import InputError
 from omtseg.infer.inference import Inference
 from omtseg.infer.inputs import NamedScans, find_one_case, named_case
 from omtseg.infer.result import Segmentation, finish, written_task
-from omtseg.models.assembly import loaded
+from omtseg.models.assembly import check_clean_up, loaded
 from omtseg.models.devices import pick_device
 from omtseg.models.included import model_folder
 from omtseg.models.networks import require_trusted
@@ -116,9 +116,7 @@ class Segmenter:
             files = named_case(case, sequences, trust=reading.trust, partial=partial)
         else:
             files = find_one_case(os.fspath(case), sequences, reading, partial=partial)
-        return read_case(
-            files, files.among(sequences) if partial else sequences, working_mm=self.phases[-1].view.working_mm
-        )
+        return read_case(files, self.phases[-1].sequences_of(files), working_mm=self.phases[-1].view.working_mm)
 
 
 def describe(folder: str, overrides: Mapping[str, Any], *, trust_code: bool) -> ModelDescription:
@@ -129,6 +127,7 @@ def describe(folder: str, overrides: Mapping[str, Any], *, trust_code: bool) -> 
         raise InputError(f"{', '.join(fixed)} was fixed by training. Only `predict.` settings can change now.")
     require_trusted(settings.network.name, trust_code)
     description = description.model_copy(update={"settings": settings})
+    check_clean_up(settings, description.task)
     last = description.phases()[-1]
     voting_orientations(last.augment.orientations, last.voting.orientations, last.view.spatial_dims)
     return description

@@ -98,6 +98,8 @@ def check_settings(settings: Settings, task: Task | None = None) -> None:
     """
     phases = phases_of(settings, task or GLIOMA.with_sequences(settings.data.modalities or GLIOMA_SEQUENCES))
     view = phases[-1].view
+    if task:
+        check_clean_up(settings, task)
     if view.phases == 2 and not view.magnifies:
         raise InputError(f"The view {settings.view.name} cannot magnify Net0's tumour. Set view.phases=1.")
     stride = _check_network(phases[-1]) if task or ":" not in settings.network.name else None
@@ -108,6 +110,11 @@ def check_settings(settings: Settings, task: Task | None = None) -> None:
             raise InputError(
                 f"With {phase.section}.batch=1, the coarsest level has one value to normalise. Raise it to 2."
             )
+
+
+def check_clean_up(settings: Settings, task: Task) -> None:
+    if unknown := sorted(settings.predict.clean_up.keys() - set(task.region_names)):
+        raise InputError(f"predict.clean_up names {unknown[0]}, and the regions are {', '.join(task.region_names)}.")
 
 
 def _check_network(phase: Phase) -> int:

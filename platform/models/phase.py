@@ -8,6 +8,7 @@ from torch import Tensor
 
 from omtseg.config.settings import AugmentSettings, NetworkSettings, Precision, PredictSettings, Schedule, Settings
 from omtseg.config.task import Task
+from omtseg.data.find.files import CaseFiles
 from omtseg.data.labels import in_region
 from omtseg.data.views import View, build_view
 from omtseg.models.channels import Channels, ClassIndices
@@ -95,6 +96,10 @@ class Phase:
     def channels_by_part(self) -> list[Channels]:
         """A network is one part with every channel, or paper 1's one part for each region."""
         return self.channels.separately() if self.network.outputs == "separate" else [self.channels]
+
+    def sequences_of(self, files: CaseFiles) -> tuple[str, ...]:
+        """Those to read. Reading names any that are needed and missing."""
+        return (self.takes_subsets and files.among(self.task.sequences)) or self.task.sequences
 
     def loss(self) -> Loss:
         return Loss(self.loss_weights, self.loss_options)

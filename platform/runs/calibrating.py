@@ -20,11 +20,12 @@ from omtseg.infer.support import unsupported_regions
 from omtseg.metrics.overlap import dice
 from omtseg.metrics.rules import rule_for_case
 from omtseg.models.saved import SubsetScores
+from omtseg.report.progress import say
 from omtseg.runs.held_out import mean_scores
 from omtseg.runs.publishing import assemble
 from omtseg.runs.segmenting import Row, Segmenting
 from omtseg.runs.stages import Fold
-from omtseg.runs.study import Study
+from omtseg.runs.study import Study, listed
 from omtseg.storage.keys import key_of
 
 _EVERY_SUBSET_UP_TO = 4  # sequences. Of more, each is scored alone and left out
@@ -70,11 +71,11 @@ class _Trying(Segmenting):
 
 
 def fitted_settings(study: Study, settings: Settings, folds: Sequence[Fold]) -> Settings:
-    """With `predict.fit`, the settings with the cases' voxel size and a clean-up rule for each region."""
+    """With `predict.fit`, the settings with the cases' voxel size and a rule for each region, where unset."""
     if not settings.predict.fit:
         return settings
     spacing_mm = statistics.median(min(case.summary.spacing_mm or (1.0,)) for case in study.training(None))
-    settings = layers.apply(settings, {"predict.spacing_mm": round(spacing_mm, 3)})
+    settings = layers.apply(settings, {"predict.spacing_mm": settings.predict.spacing_mm or round(spacing_mm, 3)})
     task, uncleaned = study.task_for(settings), layers.apply(settings, _NO_CLEAN_UP)
     rows = [row for fold in folds for row in _tried(study, uncleaned, fold, [task.sequences], cases=None)]
     rules = {
@@ -83,7 +84,7 @@ def fitted_settings(study: Study, settings: Settings, folds: Sequence[Fold]) -> 
             spares_largest=not class_around(region, task),  # so that clean-up never empties a mask
         )
         for region in task.region_names
-    }
+    } | settings.predict.clean_up
     return layers.apply(settings, {"predict.clean_up": {region: rule.model_dump() for region, rule in rules.items()}})
 
 
@@ -108,7 +109,7 @@ def _tried(
 ) -> list[Row]:
     """Try every clean-up rule on all of a fold's validation cases, or else each subset on so many complete `cases`.
 
-    A case that fails is left out here. Scoring meets it again, and reports it.
+    A trial that fails is left out, and named.
     """
     run, chosen = study.run, study.validation(fold.number)
     if cases is not None:
@@ -123,9 +124,13 @@ def _tried(
         folder = run.path("cache", "models")
         storage.write_bytes(storage.join(folder, model.weights), weights)
         job = _Trying(folder, model, settings.train.device, model.task, tries_rules=cases is None)
-        trials = [_Trial(**vars(case.files), shown=case.files.among(subset)) for case in chosen for subset in subsets]
+        # Fewer sequences might not show which scheme the label is in.
+        known = [replace(case.files, scheme=case.files.scheme or case.summary.task) for case in chosen]
+        trials = [_Trial(**vars(files), shown=files.among(subset) or subset) for files in known for subset in subsets]
         rows = list(job.rows(trials, "Fitting the clean-up" if cases is None else "Scoring subsets of the sequences"))
         rows.sort(key=lambda row: (row["case"], row.get("sequences", [])))
-        if all("scores" in row for row in rows):
+        if failed := [row for row in rows if "scores" not in row]:
+            say(f"{len(failed)} trial(s) on validation cases failed, and are left out:{listed(failed[:1])}")
+        else:
             storage.write_json(run.path("scores", f"{key}.json"), rows)
     return [row for row in rows if "scores" in row]

@@ -17,6 +17,7 @@ FINE_TUNING_RATE = 0.3  # of the starting model's learning rates
 # What a fine-tuned model takes from its start. The first group cannot change, because the weights depend on it.
 FIXED_BY_INIT = ("data.scaling", "network.", "view.name", "view.phases", "view.spacing_mm", "net0.regions")
 INHERITED = (*FIXED_BY_INIT, "omt.", "view.window", "net0.gammas", "augment.missing")
+_FITTED = ("predict.clean_up", "predict.spacing_mm")
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ def fine_tuning_settings(run: Run, configuration: Configuration, model: ModelDes
     inherited["data.modalities"] = None  # not a preset's: `fine_tuning_sequences` chooses them
     inherited["train.learning_rate"] = FINE_TUNING_RATE * own.train.learning_rate
     inherited["net0.learning_rate"] = FINE_TUNING_RATE * own.net0.learning_rate
-    # The split and the workers belonged to the earlier study.
+    # The split, the workers and what was fitted belonged to the earlier study.
     defaults = layers.flatten(Settings().model_dump())
-    anew = {key: value for key, value in defaults.items() if key.startswith(("split.", *PLACEMENT_KEYS))}
+    anew = {key: value for key, value in defaults.items() if key.startswith(("split.", *_FITTED, *PLACEMENT_KEYS))}
     stored = run.settings() if run.record().get("training") else None
     settings = configuration.resolve(stored or layers.apply(own, inherited, anew), over_preset=inherited)
     if fixed := [key for key in layers.differences(own, settings) if key.startswith(FIXED_BY_INIT)]:

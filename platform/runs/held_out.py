@@ -179,7 +179,8 @@ def _with_scores_before(
     if study.init is None:
         return scores
     start = study.init.description
-    if not (set(start.task.sequences) <= set(study.task.sequences) and study.task.shared_regions(start.task)):
+    has_sequences = (any if start.takes_subsets else all)(name in study.task.sequences for name in start.task.sequences)
+    if not (has_sequences and study.task.shared_regions(start.task)):
         return scores
     start = start.model_copy(update={"settings": start.settings.model_copy(update={"train": settings.train})})
     before = _score_model(study, study.init.folder, start, cases, weights=None, keep=False)

@@ -103,7 +103,7 @@ def _write_shard(shard_set: ShardSet, shard: _Shard) -> Failure | None:
         with one_thread(), downloading_once(files):
             case = read_case(
                 files,
-                files.among(phase.task.sequences),
+                phase.sequences_of(files),
                 with_labels=True,
                 working_mm=phase.view.working_mm,
                 surveyed=True,

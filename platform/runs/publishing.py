@@ -24,9 +24,11 @@ def assemble(study: Study, settings: Settings, folds: Sequence[Fold]) -> tuple[M
     data = saved.encode_members(members, phases)
     trained = {case.files.name: case for fold in folds for case in study.fitted_on(fold.number, phases[-1].name)[0]}
     # Net0 may have seen a case that the main network left out.
-    fingerprints = {case.summary.fingerprint or "" for fold in folds for case in study.training(fold.number)}
+    fingerprints = {
+        each for fold in folds for case in study.training(fold.number) for each in case.summary.fingerprints
+    }
     earlier = study.init.description if study.init else None
-    validated = {case.summary.fingerprint or "" for fold in folds for case in study.validation(fold.number)}
+    validated = {each for fold in folds for case in study.validation(fold.number) for each in case.summary.fingerprints}
     if earlier:
         fingerprints.update(earlier.training.fingerprints)
         validated.update(earlier.training.validation_fingerprints)

@@ -54,8 +54,7 @@ class Segmenting(ABC):
     def read_case(self, files: CaseFiles, *, with_labels: bool = False) -> Case:
         """The case with the sequences, and at the resolution, that the model needs."""
         last = self.description.phases()[-1]
-        sequences = files.among(last.task.sequences) if last.takes_subsets else last.task.sequences
-        return read_case(files, sequences, with_labels=with_labels, working_mm=last.view.working_mm)
+        return read_case(files, last.sequences_of(files), with_labels=with_labels, working_mm=last.view.working_mm)
 
     def rows(self, cases: Sequence[CaseFiles], description: str) -> Iterator[Row]:
         settings = self.description.settings

@@ -13,6 +13,7 @@ from omtseg.config.settings import Settings
 from omtseg.config.task import Task
 from omtseg.data.find.options import ReadOptions
 from omtseg.data.splits import Splits, make_splits
+from omtseg.data.survey import identities
 from omtseg.data.views import build_view
 from omtseg.errors import Failure, InputError
 from omtseg.report import Status
@@ -70,7 +71,7 @@ class Study:
     def _unseen(self, names: Sequence[str]) -> list[CheckedCase]:
         """A case on which the starting model was trained cannot score its successor."""
         seen = set(self.init.description.training.fingerprints if self.init else ())
-        return [entry for entry in self._ordered(names) if entry.summary.fingerprint not in seen]
+        return [entry for entry in self._ordered(names) if seen.isdisjoint(entry.summary.fingerprints)]
 
     def _ordered(self, names: Sequence[str]) -> list[CheckedCase]:
         """By content, so that renaming a case changes nothing."""
@@ -147,7 +148,7 @@ def open_study(
     count = earlier.folds if earlier else 0
     splits = make_splits(
         [entry.files for entry in entries.values()],
-        {name: entry.summary.fingerprint for name, entry in entries.items()},
+        identities(entry.summary for entry in entries.values()),
         validation_fraction=settings.split.validation,
         test_fraction=settings.split.test,
         folds=count if folds.count is None else folds.count,

@@ -14,6 +14,7 @@ from omtseg.config import layers
 from omtseg.config.settings import Settings
 from omtseg.errors import OmtsegError
 from omtseg.report.watching import Listener, Rows
+from omtseg.runs.calibrating import fitted_settings
 from omtseg.runs.held_out import failures_among, mean_scores, score_folds
 from omtseg.runs.stages import Pipeline
 from omtseg.runs.study import Study, listed, with_shared_batches, with_spacing
@@ -111,7 +112,8 @@ class Experiment:
                 yield trial.model_copy()
             fold = pipeline.run()
             trial.history = pipeline.history()
-            scores = score_folds(self.study, pipeline.settings, [fold], self.study.validation(None), figures=False)
+            settings = fitted_settings(self.study, pipeline.settings, [fold])
+            scores = score_folds(self.study, settings, [fold], self.study.validation(None), figures=False)
             if unscored := failures_among(scores):
                 raise OmtsegError(f"{len(unscored)} validation case(s) could not be scored:{listed(unscored)}")
             trial.status, trial.regions = "finished", mean_scores([score.dice for score in scores]).dice

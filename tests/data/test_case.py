@@ -21,7 +21,7 @@ from omtseg.data.case import read_case
 from omtseg.data.images import nifti
 from omtseg.data.labels import by_region, to_values
 from omtseg.data.masks import read_mask, read_note
-from omtseg.data.survey import fingerprint
+from omtseg.data.survey import fingerprints_of
 from omtseg.errors import InputError
 from omtseg.metrics.boxes import bounding_box
 from tests.data.cases import VALUES, assert_is_phantom, labels, only_files, phantom, read_only, save, write_case
@@ -132,7 +132,7 @@ def test_all_48_orientations_give_one_case_and_one_mask_in_world_space(tmp_path)
         )
         assert np.array_equal(written.dataobj, turned["seg"].dataobj)
         assert np.allclose(written.affine, turned["seg"].affine)
-        fingerprints.add(fingerprint(case))
+        fingerprints.add(fingerprints_of(case)["flair"])
     assert len(fingerprints) == 1
 
 
@@ -173,7 +173,7 @@ def test_normalised_scans_with_another_background_are_the_same_brain(tmp_path, s
     case = read_only(tmp_path)
     assert np.array_equal(case.brain, plain.brain)
     assert np.allclose(case.image, np.where(plain.brain, plain.image / 977 - 3, 0), atol=1e-4)
-    assert fingerprint(case) == fingerprint(plain)
+    assert fingerprints_of(case) == fingerprints_of(plain)
 
 
 def test_the_brain_is_what_any_sequence_covers(tmp_path):

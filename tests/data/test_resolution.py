@@ -15,7 +15,7 @@ from omtseg.config.settings import Settings
 from omtseg.data.case import read_case
 from omtseg.data.images.resolution import block_means, block_steps, refined_labels
 from omtseg.data.labels import by_region, to_values
-from omtseg.data.survey import fingerprint
+from omtseg.data.survey import fingerprints_of
 from omtseg.data.views import build_view
 from tests.data.cases import only_files, write_case
 
@@ -107,7 +107,7 @@ def test_the_averaged_case_lies_where_the_scan_does(ball):
     region_ml = by_region(case.class_ml, case.task)
     assert list(region_ml.values()) == pytest.approx([(labels > region).sum() * voxel_ml for region in range(3)])
     assert sum(case.class_voxels) * np.prod(case.spacing_mm) / 1000 == pytest.approx(region_ml["WT"], rel=0.02)
-    assert fingerprint(case) == fingerprint(read_case(files, ("flair",), working_mm=0))
+    assert fingerprints_of(case) == fingerprints_of(read_case(files, ("flair",), working_mm=0))
 
 
 def test_the_mask_is_on_the_input_grid_is_smooth_and_has_the_stated_volumes(ball):

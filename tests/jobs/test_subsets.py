@@ -6,8 +6,10 @@ import nibabel
 import numpy as np
 import pytest
 
+from omtseg.errors import InputError
 from omtseg.infer import Segmenter
 from omtseg.infer.support import unsupported_regions
+from omtseg.jobs.check import check
 from omtseg.jobs.predict import predict
 from omtseg.jobs.train import Configuration, train
 from omtseg.metrics import dice
@@ -27,6 +29,7 @@ def data(phantoms, tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(data):
     longer = {"net0.epochs": 20, "train.epochs": 20, "train.validations": 1, "predict.subset_cases": 1}
+    longer["predict.clean_up.TC.min_mm3"] = 7
     return train(str(data), str(data.parent / "run"), Configuration("cpu", overrides=SMALL | longer)).model
 
 
@@ -42,6 +45,7 @@ def scans(data, *names):
 def test_the_model_takes_the_sequences_that_it_saw_and_its_card_scores_each_subset(data, model, segmenter):
     assert segmenter.task.sequences == ("flair", "t1ce", "t2")
     assert segmenter.settings.predict.clean_up.keys() == {"WT", "TC", "ET"}
+    assert segmenter.settings.predict.clean_up["TC"].min_mm3 == 7
     assert segmenter.settings.predict.spacing_mm == 3
     card, subsets = (data.parent / "run/model/README.md").read_text(), segmenter.description.subsets
     assert len(subsets) == 7
@@ -57,6 +61,30 @@ def test_rows_say_what_was_used_and_give_no_volume_for_what_it_cannot_show(data,
     row = segmenter.segment(scans(data, "flair", "t2")).row
     assert (row["sequences"], row["not_assessed"], row["et_ml"]) == ("flair t2", "ET", None)
     assert row["wt_ml"] > 0
+
+
+def test_t1ce_that_misses_the_tumour_cannot_show_its_enhancement(data, segmenter):
+    images = {name: nibabel.load(path) for name, path in scans(data, "flair", "t1ce", "t2", "seg").items()}
+    middle = int(np.median(images["seg"].get_fdata().nonzero()[2]))
+    cut = images["t1ce"].get_fdata() * (np.arange(images["t1ce"].shape[2]) < middle)
+    del images["seg"]
+    row = segmenter.segment(images | {"t1ce": nibabel.Nifti1Image(cut, images["t1ce"].affine)}, trust_names=True).row
+    assert (row["sequences"], row["not_assessed"], row["et_ml"]) == ("flair t1ce t2", "ET", None)
+
+
+def test_a_copy_without_flair_is_known_as_the_same_scan(data, segmenter, tmp_path):
+    row = segmenter.segment(scans(data, "t1ce")).row
+    assert row["trained_on"] or row["validated_on"]
+    for name, sequences in (("a", ("flair", "t1ce")), ("b", ("t1ce",))):
+        (tmp_path / name).mkdir()
+        for sequence, path in scans(data, *sequences).items():
+            shutil.copy(path, tmp_path / name / f"{sequence}.nii.gz")
+    assert check(str(tmp_path), partial=True).duplicates == [["a", "b"]]
+
+
+def test_a_rule_for_an_unknown_region_is_refused(model):
+    with pytest.raises(InputError, match="names wt, and the regions are WT, TC, ET"):
+        Segmenter.load(model, overrides={"predict.clean_up.wt.min_mm3": 5000})
 
 
 @pytest.mark.parametrize(("cases", "expected"), [(9, ["ET"]), (10, ["TC", "ET"])])

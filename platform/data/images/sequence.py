@@ -26,10 +26,10 @@ class Cut:
     background: Any
     slope: float
     intercept: float
-    fingerprint: str | None  # of the file's own voxels, if they were averaged and it was asked for
+    fingerprint: str | None  # of the file's own voxels, if they were averaged
 
 
-def cut(file: nifti.Nifti, volume: int, working_mm: float, *, identify: bool = False) -> tuple[Cut, NDArray[Any]]:
+def cut(file: nifti.Nifti, volume: int, working_mm: float) -> tuple[Cut, NDArray[Any]]:
     """A sequence, and the values in its box, not yet scaled by the file's slope and intercept."""
     grid = Grid.of(file)
     stored = grid.to_ras(file.stored[..., volume])
@@ -42,7 +42,7 @@ def cut(file: nifti.Nifti, volume: int, working_mm: float, *, identify: bool = F
     whole = Frame.whole(grid, steps)
     fingerprint = None
     if max(steps) > 1:
-        fingerprint = fingerprints.of_scan(stored[box], background) if identify else None
+        fingerprint = fingerprints.of_scan(stored[box], background)
         stored = _averaged(stored, whole, box if plain else None, background)
         box = _foreground_box(stored, background, file.path)
     if not plain:

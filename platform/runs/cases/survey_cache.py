@@ -11,7 +11,7 @@ from omtseg.runs.cases.checking import CheckedCase, Surveyed
 from omtseg.runs.folder import Run
 from omtseg.storage.keys import key_of
 
-CHECKS_VERSION = 3  # raise it when a check changes, so that cases are checked again
+CHECKS_VERSION = 4  # raise it when a check changes, so that cases are checked again
 SAVE_SECONDS = 2.0
 _SAVING_SHARE = 0.05  # of the time, at most, as the file grows
 

@@ -127,9 +127,11 @@ def _is_model_card(content: bytes) -> bool:
 
 
 def _is_picture(content: bytes) -> bool:
-    """One of our sizes, without the metadata that cameras and editors add."""
+    """One that holds the page's views, or of an earlier size and without the metadata of cameras and editors."""
     from PIL import Image
 
+    if content.startswith(b"\xff\xd8") and b"omtseg views 1\n" in content[:64]:
+        return content.endswith(b"\xff\xd9")
     with Image.open(io.BytesIO(content), formats=("JPEG", "PNG")) as image:
         return image.size in _PICTURE_SIZES[str(image.format)] and all(
             str(key).startswith("jfif") for key in image.info

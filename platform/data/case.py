@@ -251,6 +251,8 @@ def _check_distinct(case: Case, files: CaseFiles) -> None:
 
 
 def _labelled(case: Case, files: CaseFiles) -> Case:
+    if files.label is None and files.series and not files.label_problem:
+        raise InputError("there is no label file. For DICOM, list it in a manifest with the columns dicom,label.")
     if files.label is None or files.label_problem:
         raise InputError(
             files.label_problem

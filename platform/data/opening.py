@@ -85,4 +85,4 @@ def read_own_brain(files: CaseFiles) -> OwnBrain | None:
         return None
     spacing_mm = scan_grid.spacing_mm if placing.lacks_affine(grid, beside=scan_grid) else grid.spacing_mm
     mask_ml = np.count_nonzero(mask) * np.prod(spacing_mm) / 1000
-    return (mask, grid) if scan_ml > _HEAD_TO_BRAIN * mask_ml else None
+    return (mask, grid) if scan_ml > min(_HEAD_TO_BRAIN * mask_ml, anatomy.LARGEST_BRAIN_ML) else None

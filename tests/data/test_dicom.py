@@ -3,6 +3,7 @@
 import importlib.util
 import shutil
 import tempfile
+import zipfile
 from pathlib import Path
 
 import nibabel
@@ -216,6 +217,48 @@ def test_a_damaged_zip_is_a_problem_that_stops_no_other(study, tmp_path):
     found = find(tmp_path)
     assert [files.name for files in found.cases] == [CASE]
     assert "zip 2 of 2" in found.problems[0].message and "damaged" in found.problems[0].message
+
+
+def test_no_archive_is_passed_over_in_silence(study, copy, tmp_path):
+    inner = Path(dicom.zipped(study, tmp_path / "inner.zip"))
+    with zipfile.ZipFile(copy / "a.zip", "w") as archive:
+        archive.write(inner, f"{FOLDER}.zip")
+    deflated, deflated64 = b"\0\0\x08\0", b"\0\0\x09\0"  # Windows packs large folders by the second method
+    with zipfile.ZipFile(copy / "b.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("IM1", next((study / "S0").iterdir()).read_bytes())
+    (copy / "b.zip").write_bytes((copy / "b.zip").read_bytes().replace(b"\x14\0" + deflated, b"\x14\0" + deflated64))
+    (copy / f"{FOLDER}.tar.gz").write_bytes(b"")
+    found = find(copy)
+    assert [files.name for files in found.cases] == [CASE] and "1 archive(s) are not opened" in found.left_out[0]
+    for problem, cause in zip(found.problems, ("1 further archive", "packed by a method"), strict=True):
+        assert cause in problem.message
+
+
+@pytest.mark.parametrize("form", ["link", "zip"])
+def test_dicom_beside_other_scans_is_never_left_out_in_silence(study, tmp_path, form):
+    for name in ("p1_flair.nii.gz", "a1", "a2", "a3"):
+        (tmp_path / name).touch()
+    assert find(tmp_path, partial=True).left_out == []
+    if form == "zip":
+        dicom.zipped(study, tmp_path / "z.zip")
+    else:
+        (tmp_path / "z").symlink_to(study)
+    assert "DICOM files are not used" in find(tmp_path, partial=True).left_out[0]
+
+
+def test_an_anonymisers_name_for_everybody_joins_no_patients(tmp_path):
+    for number, sequence in enumerate(("flair", "t1ce")):
+        tags = {"PatientID": "", "PatientName": "Anonymous^Patient", "StudyInstanceUID": f"1.2.{number}"}
+        write_series(tmp_path, sequence, **tags)
+    assert len({files.patient for files in find(tmp_path, partial=True).cases}) == 2
+
+
+def test_small_differences_in_spacing_that_add_up_are_refused(tmp_path):
+    slices = dicom.series_datasets(np.ones((4, 4, 21)), **HEADERS["flair"])
+    for at, dataset in enumerate(slices):
+        dataset.ImagePositionPatient = [0, 0, round(5 * at + 0.4 * max(at - 10, 0), 2)]
+    dicom.save(tmp_path, slices)
+    assert "slices are 5 mm apart, but 5.4 mm" in find(tmp_path, partial=True).problems[0].message
 
 
 def test_an_ambiguous_choice_is_refused_until_a_manifest_makes_it(copy, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from omtseg.data.find.dicom.contrast import UNCLEAR, tell_contrast
+from omtseg.data.find.dicom.contrast import UNCLEAR, said_contrast, tell_contrast
 from omtseg.data.find.dicom.headers import Acquisition, Person, describe
 from omtseg.data.find.dicom.identity import reveals
 from omtseg.data.find.dicom.weighting import UNKNOWN, weighting
@@ -31,6 +31,7 @@ SIEMENS = [
     ("t2_ci3d_tra_iso", "GR", 5.4, 2.4, _, {"FlipAngle": 62}, "steady-state"),
     ("t1_mprage_sag_SUB", "GR IR", 1900, 2.5, 900, {"ImageType": "DERIVED PRIMARY M SUB"}, "subtraction"),
     ("pd+t2_tse_tra", "SE", 3000, 11, _, {}, "proton density"),
+    ("t1_vibe_dixon_tra_F", "GR", 6.7, 2.4, _, {"ImageType": "DERIVED PRIMARY DIXON FAT"}, "fat"),
     ("t2_tse_sag_HWS", "SE", 3500, 100, _, {}, "not of the head"),
 ]
 GE = [
@@ -108,6 +109,21 @@ def test_a_series_is_named_from_its_header(header):
 
 
 @pytest.mark.parametrize(
+    ("expected", "descriptions"),
+    [
+        (False, "AX T1 -C, T1 C-, T1 non-enhanced, T1 before contrast, T1 no IV contrast, T1 prä KM, T1W wo contrast"),
+        (False, "T1 sans produit de contraste, T1 kontrastsız, T1 KONTRASTSIZ, T1 uden kontrast, T1 pre-Dotarem"),
+        (False, "T1 PRE, T1 w/o, T1 PreC, T1 voor contrast, T1 antes del contraste, T1 pre contrast post-op"),
+        (True, "T1 POST W/O FAT SAT, T1 +C wo FS, T1 Gd pre-biopsy, T1 no FS Gd, T1 CM, T1 POSTC, T1-C, T1 kontrastlı"),
+        (None, "T1 +C pre Stealth, T1 wo FS, T1 W WO CONTRAST, T1 24 cm, T1 pre-treatment, T1 w/wo contrast"),
+    ],
+)
+def test_a_denial_of_contrast_is_not_taken_for_contrast_nor_the_reverse(expected, descriptions):
+    said = {text: said_contrast(Acquisition(description=text)) for text in descriptions.split(", ")}
+    assert said == dict.fromkeys(said, expected)
+
+
+@pytest.mark.parametrize(
     ("study", "expected"),
     [  # in the order of time; * marks the agent's tag
         ("T2, T1, T1*", "t1 t1ce"),
@@ -147,7 +163,7 @@ def test_contrast_is_told_from_the_whole_study(study, expected, has_times):
     ("text", "expected"),
     [
         *((text, True) for text in ("MULLER", "müllerj7", "JO_17", "jo17", "X-220763-1234", "1963-07-22", "07221963")),
-        *((text, True) for text in ("a77120", "T1 for A-77120")),
+        *((text, True) for text in ("a77120", "T1 for A-77120", "MUELLER07")),
         *((text, False) for text in ("P0417", "AX T1 POST", "projection", "20240131")),
     ],
 )

@@ -66,6 +66,14 @@ def test_segments_are_coded_named_and_coloured_and_refer_to_their_images(tmp_pat
         assert frame.PlanePositionSequence[0].ImagePositionPatient == position_of[source]
 
 
+def test_a_class_that_only_a_person_has_drawn_is_kept(tmp_path):
+    write_series(tmp_path / "in", "t1ce")
+    task = TASK.limited_to(TASK.class_names[:1])
+    content = encode_dicom_seg(series_in(tmp_path / "in"), task, LABELS, AFFINE, corrected=True)
+    read, _ = read_with_dcmqi(content, tmp_path)
+    assert_same_volume(read.dataobj, read.affine, LABELS, AFFINE)
+
+
 def test_an_empty_mask_is_written_and_one_on_another_grid_is_not(tmp_path):
     write_series(tmp_path / "in", "t1ce")
     series = series_in(tmp_path / "in")

@@ -25,6 +25,7 @@ from omtseg.data.clinical.volume import Volume
 from omtseg.data.content import content_key
 from omtseg.data.find.files import CaseFiles
 from omtseg.data.images.frame import Grid, ResampledFrame
+from omtseg.data.opening import read_own_brain
 from omtseg.errors import InputError
 from omtseg.infer import Segmenter
 from omtseg.jobs.evaluate import evaluate
@@ -150,6 +151,14 @@ def test_an_own_brain_mask_needs_no_extra_and_without_one_the_install_command_is
         content_key(only_files(folder, modalities=pair["modalities"]), with_label=True) for folder in (bare, masked)
     }
     assert len(keys) == 2
+
+
+def test_a_large_own_brain_mask_is_honoured_in_a_tight_field_of_view(tmp_path):
+    head, brain, affine = np.zeros((24, 24, 24), np.float32), np.zeros((24, 24, 24), np.uint8), np.diag([8.0, 8, 8, 1])
+    head[3:20, 3:20, 3:20], brain[4:19, 4:19, 4:20] = 1, 1  # 2,515 mL and 1,843 mL
+    save(tmp_path / "t1.nii.gz", head, affine)
+    save(tmp_path / "brainmask.nii.gz", brain, affine)
+    assert read_own_brain(only_files(tmp_path, modalities=("t1",))) is not None
 
 
 def test_prepared_scans_keep_their_voxels_and_their_key_beside_a_brain_mask(tmp_path):

@@ -53,7 +53,7 @@ def encode_dicom_seg(
     model: str = "",
     corrected: bool = False,
 ) -> bytes:
-    """A BINARY DICOM-SEG with a segment for each class that the model predicts. It keeps the patient's tags.
+    """A BINARY DICOM-SEG with a segment for each class that is predicted or drawn. It keeps the patient's tags.
 
     `labels` are (I, J, K) class indices on the grid of `series`, in any order and direction of the axes, and `affine`
     takes their voxels to RAS in mm. `model` is recorded with each segment. A mask that a person has `corrected`
@@ -109,7 +109,8 @@ def _encode(images: list["Dataset"], task: Task, frames: NDArray[np.uint8], mode
     from pydicom.uid import generate_uid
 
     _complete(images)
-    predicted = [index for index, name in enumerate(task.class_names, 1) if name not in task.absent]
+    # A person may have drawn a class that the model does not know.
+    predicted = [index for index, name in enumerate(task.class_names, 1) if name not in task.absent or index in frames]
     segment_of_index = np.zeros(len(task.classes) + 1, np.uint8)
     segment_of_index[predicted] = range(1, len(predicted) + 1)
     how = "automatic, then corrected" if corrected else "automatic"

@@ -20,6 +20,10 @@ def dicom_cases(dicom: Sorted, request: Request) -> Found:
     studies = with_mr or dicom.studies
     if others := len(dicom.studies) - len(studies):
         found.left_out.append(f"{others} study(ies) have no MR series, and are left out.")
+    if dicom.unopened:
+        found.left_out.append(
+            f"{dicom.unopened} archive(s) are not opened, being in a zip or of another kind. Unpack any with scans."
+        )
     if dicom.damaged:
         message = f"{dicom.damaged} DICOM file(s) cannot be read, so a scan may lack slices. Copy or export them again."
         found.problems.append(Problem("DICOM", message))

@@ -5,34 +5,48 @@ first, then the tag if it differs between series, and then the order in time.
 """
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
 from omtseg.data.find.dicom.headers import Acquisition
-from omtseg.data.find.dicom.weighting import PERFUSION, Verdict, described, is_derived, says
+from omtseg.data.find.dicom.weighting import PERFUSION, Verdict, described, is_derived, says, words_of
 
 UNCLEAR = "t1 or t1ce"
 
-_NO_OTHER_SENSE = r"(?! ?(op|oper\w*|rt|surg\w*|tx|fossa)(?!\S))"
-_AGENT = r"gd|gad\w*|km|ce|(?<!\d )cm|mdc|cte|[ck]ontrast\w*|inj\w*|ку|контраст\w*"
-_BEFORE = (
-    rf"(pre|vor|avant|до){_NO_OTHER_SENSE}|pre(gd|gad\w*|contrast\w*)|nati[vf]\w*|plain|unenhanced|noncontrast"
-    r"|wo|w / o|s / c|without\Z"
-    rf"|(no|non|without|ohne|sans|sin|sem|senza|zonder|utan|bez|без) ({_AGENT}|c)|натив\w*|\w*(単純|平扫|造影前)\w*"
+_NO_OTHER_SENSE = (
+    r"(?! ?(op|oper\w*|rt|srs|surg\w*|tx|treat\w*|radi\w*|biops\w*|fossa|fs|fat\w*|sat|spa?ir|fc|flow|mtc?)(?!\S))"
 )
+_AGENT = (
+    r"gd|gad\w*|km|ce|(?<!\d\d )cm|mdc|cte|[ck]ontrast\w*|inj\w*|enhanc\w*|ку|контраст\w*"
+    r"|dotarem|magnevist|multihance|prohance|omniscan|clariscan"
+)
+_EARLIER = r"pre|pra|prae|vor|voor|avant|antes|prima|przed|before|prior|до"
+_WITHOUT = r"no|non|not|without|wo|w / o|ohne|sans|sin|sem|senza|zonder|utan|u[dt]en|ilman|bez|без"
+_FILLER = r"iv|i v|intraven\w*|to|de|del|di|du|do|produit|meio|medio|mezzo|podaniem|введения"
+_DENIED = (
+    rf"(({_EARLIER}|{_WITHOUT})( ({_FILLER}))* |pre|non)({_AGENT}|c)|nati[vf]\w*|plain|unenhanced|kontrasts(iz| ı z)"
+    r"|натив\w*|\w*(単純|平扫|造影前)\w*"
+)
+_BEFORE = rf"({_EARLIER}|wo|w / o){_NO_OTHER_SENSE}|s / c|without\Z"
 _AFTER = (
-    rf"(post|apres){_NO_OTHER_SENSE}|post(gd|gad\w*|contrast\w*)|\+ c|c \+|t 1 w? ?c|{_AGENT}|enhanced"
-    r"|c / c|with\Z|dotarem|magnevist|multihance|prohance|omniscan|clariscan|\w*(造影|增强|増強)\w*"
+    rf"(post|apres){_NO_OTHER_SENSE}|post({_AGENT}|c)|\+ c|c \+|t 1 w? ?c|{_AGENT}"
+    r"|c / c|with\Z|\w*(造影|增强|増強)\w*"
 )
+_MINUS_C = re.compile(r"(^|[\s_(])(-c|c-)($|[\s_)])", re.IGNORECASE)  # `words_of` drops the sign
 _SAME_PROTOCOL = 0.1  # the largest relative difference in echo time
 _LEAST_PAUSE_S = 120
 
 
 def said_contrast(acquisition: Acquisition) -> bool | None:
-    """Whether the description says with or without contrast. None if it says neither."""
-    words = described(acquisition)
+    """Whether the description says with or without contrast. None if it says neither, or both."""
+    text = acquisition.description or acquisition.protocol
+    words = words_of(re.sub(r"(?i)(?<=t1)w(?=[\s_])", "", text))  # the W of T1W does not mean "with"
     if says(words, r"w ?/? ?wo|wo ?/? ?w|pre ?[/+]? ?post|with and without"):  # the examination's name
         return None
-    return False if says(words, _BEFORE) else True if says(words, _AFTER) else None
+    if says(words, _DENIED) or _MINUS_C.search(text):
+        return False
+    before, after = bool(says(words, _BEFORE)), bool(says(words, _AFTER))
+    return None if before == after else after
 
 
 def in_time(acquisitions: Sequence[Acquisition]) -> list[tuple[float, int]]:

@@ -19,13 +19,15 @@ def reveals(text: str, person: Person) -> bool:
     """Whether `text` holds a part of the person's name, their birth date in any usual order, or an accession number."""
     words, joined = words_of(text).split(), words_of(text).replace(" ", "")
     is_code = person.is_pseudonym and person.name == person.id and bool(re.fullmatch(r"[\w-]*\d[\w-]*", person.name))
-    if not (is_code or _PLACEHOLDER.fullmatch(person.name)):
+    if not (is_code or _is_placeholder(person.name)):
         parts = words_of(person.name).split()
         if "".join(parts) == joined:
             return True
         for part in filter(str.isalpha, parts):
-            is_long = len(part) > 3 or (len(part) > 1 and not part.isascii())
-            if part in joined if is_long else len(part) > 1 and (part in words or joined.startswith(part)):
+            if len(part) > 3 or (len(part) > 1 and not part.isascii()):
+                if part in joined or _without_umlauts(part) in _without_umlauts(joined):
+                    return True
+            elif len(part) > 1 and (part in words or joined.startswith(part)):
                 return True
     accession = words_of(person.accession).replace(" ", "")
     if accession.strip("0") and (accession in joined if len(accession) > 3 else accession == joined):
@@ -38,6 +40,16 @@ def reveals(text: str, person: Person) -> bool:
         )
         return any(spelling in joined for spelling in spellings)
     return False
+
+
+def _is_placeholder(text: str) -> bool:
+    """Whether it is what an anonymiser gives to everybody, such as `Anonymous^Patient`."""
+    return bool(_PLACEHOLDER.fullmatch(text)) or all(map(_PLACEHOLDER.fullmatch, re.split(r"[\^ ,_]", text)))
+
+
+def _without_umlauts(word: str) -> str:
+    """Systems that know only ASCII write Müller as MUELLER."""
+    return re.sub(r"(?<=[aou])e+", "", word)
 
 
 def shown(text: str, person: Person) -> str:
@@ -56,9 +68,9 @@ def name_patients(studies: Sequence[Header]) -> list[str]:
     own: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for index, study in enumerate(studies):
         person = study.person
-        if not _PLACEHOLDER.fullmatch(person.id):
+        if not _is_placeholder(person.id):
             own["id", person.id, *_distinction(person, with_id[person.id])].append(index)
-        elif not _PLACEHOLDER.fullmatch(person.name):
+        elif not _is_placeholder(person.name):
             own["name", words_of(person.name), person.birth_date].append(index)
         else:
             own["study", study.study_uid].append(index)

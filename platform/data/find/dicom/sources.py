@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -48,6 +50,10 @@ def is_zip(path: str) -> bool:
     return path.lower().endswith(".zip")
 
 
+def is_archive(path: str) -> bool:
+    return bool(re.search(r"\.(zip|tar|tgz|tar\.\w+|7z|rar|iso)\Z", path, re.IGNORECASE))
+
+
 @contextmanager
 def opened(archive: str | None) -> Iterator[Source]:
     """The files in the zip `archive`, or with None those that are in no zip."""
@@ -85,5 +91,5 @@ def _unnamed(what: str) -> Iterator[None]:
         raise InputError(f"{what} cannot be opened. Check its permissions.") from None
     except NotImplementedError:
         raise InputError("the zip is packed by a method that Python cannot read. Unpack it first.") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError):
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeDecodeError):
         raise InputError(f"{what} is damaged or incomplete. {COPY_AGAIN}") from None

@@ -13,6 +13,7 @@ LEAST_SLICES = 3  # with fewer, nothing shows whether some are missing
 _SAME_PLACE_MM = 0.02
 _SAME_DIRECTION = 0.002  # between direction cosines, which are rounded in the files
 _UNEVEN = 0.1  # of the distance between slices
+_DRIFT = 0.25  # of that distance, from where even spacing would put a slice
 _SHEAR = 0.01  # sideways, for each mm along the stack
 
 
@@ -71,9 +72,10 @@ def _count_different(rows: list[tuple[float, ...]], tolerance: float) -> int:
 
 def _uneven(gaps_mm: NDArray[np.float64]) -> str | None:
     steps = gaps_mm / gaps_mm.min()
-    if steps.max() < 1 + _UNEVEN:
+    drift = np.abs(np.cumsum(gaps_mm / gaps_mm.mean() - 1)).max()
+    if steps.max() < 1 + _UNEVEN and drift < _DRIFT:
         return None
-    usual_mm = np.median(gaps_mm[steps < 1.5])
+    usual_mm = np.median(gaps_mm[steps < 1.5]) if steps.max() >= 1.5 else gaps_mm.min()
     steps = gaps_mm / usual_mm
     spread = f"its slices are {usual_mm:.3g} mm apart, but {gaps_mm.max():.3g} mm after slice {gaps_mm.argmax() + 1}"
     if steps.max() > 1.5 and np.abs(steps - steps.round()).max() < _UNEVEN:

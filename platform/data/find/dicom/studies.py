@@ -29,7 +29,8 @@ from omtseg.data.find.names import image_stem
 from omtseg.errors import InputError
 
 MAX_FILES = 2_000_000
-_SAMPLED_FILES = 3
+_SAMPLED_FOLDERS = 30
+_SAMPLED_ZIPS = 10
 _MOST_ECHOES = 8  # or kinds of image, in a series that is taken apart
 
 
@@ -57,22 +58,20 @@ class Sorted:
     studies: list[Study] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     damaged: int = 0  # files that cannot be read, and that no series is known to lack
+    unopened: int = 0  # archives that are not zips, or that lie in one
 
 
 def sort_dicom(root: str, files: Iterable[str]) -> Sorted:
     """The studies among the `files` below `root`, whatever their names. Zips are looked into."""
     paths = [path for path in files if layout.visible_parts(root, path) and not image_stem(path)]
-    found = Sorted()
     loose = [path for path in paths if not sources.is_zip(path)]
+    found = Sorted(unopened=sum(map(sources.is_archive, loose)))
     scans = _read_scans(sources.Source(), loose, None, found)
     zips = list(filter(sources.is_zip, paths))
     for number, archive in enumerate(zips, 1):
         try:
             with sources.opened(archive) as source:
-                assert source.archive
-                members = (name for name in source.archive.namelist() if not name.endswith("/"))
-                visible = [name for name in members if layout.visible_parts("", name.removeprefix("./"))]
-                scans += _read_scans(source, visible, archive, found)
+                scans += _read_zip(source, archive, found)
         except storage.OutageError:
             raise
         except InputError as error:
@@ -82,14 +81,48 @@ def sort_dicom(root: str, files: Iterable[str]) -> Sorted:
 
 
 def has_dicom(files: Collection[str]) -> bool:
-    """A quick guess, from the names and from the start of a few files that are named as slices are."""
-    if any(map(_is_called_dicom, files)):
+    """A quick guess, from the names and from a sample of the files. A zip on S3 is not downloaded for it."""
+    if _seems_dicom(sources.Source(), files):
         return True
-    for file in itertools.islice(filter(_is_numbered, files), _SAMPLED_FILES):
-        with suppress(InputError):
-            if looks_like_dicom(sources.Source().read(file, SIGNATURE_BYTES)):
+    zips = (file for file in files if sources.is_zip(file) and not storage.is_remote(file))
+    for archive in itertools.islice(zips, _SAMPLED_ZIPS):
+        with suppress(InputError), sources.opened(archive) as source:
+            if _seems_dicom(source, _members(source)):
                 return True
     return False
+
+
+def _seems_dicom(source: sources.Source, files: Collection[str]) -> bool:
+    if any(_is_called_dicom(file) or storage.name(file).upper() == "DICOMDIR" for file in files):
+        return True
+    by_folder = defaultdict(list)
+    for file in filter(_is_numbered, files):
+        by_folder[storage.parent(file)].append(file)
+    for own in sorted(by_folder.values(), key=len, reverse=True)[:_SAMPLED_FOLDERS]:
+        with suppress(InputError):
+            if looks_like_dicom(source.read(own[len(own) // 2], SIGNATURE_BYTES)):
+                return True
+    return False
+
+
+def _members(source: sources.Source) -> list[str]:
+    assert source.archive
+    members = (name for name in source.archive.namelist() if not name.endswith("/"))
+    return [name for name in members if layout.visible_parts("", name.removeprefix("./"))]
+
+
+def _read_zip(source: sources.Source, archive: str, found: Sorted) -> list[Scan]:
+    """Raises InputError for a zip that gives no scans, and may yet hold some."""
+    members = _members(source)
+    scans = _read_scans(source, members, archive, found)
+    inner = sum(map(sources.is_archive, members))
+    if not scans:
+        if inner:
+            raise InputError(f"it holds {inner} further archive(s), which are not opened. Unpack it first.")
+        for member in members:  # for the cause, if they could not be read
+            source.read(member, SIGNATURE_BYTES)
+    found.unopened += inner
+    return scans
 
 
 def _read_scans(source: sources.Source, files: list[str], archive: str | None, found: Sorted) -> list[Scan]:

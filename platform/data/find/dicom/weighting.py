@@ -37,6 +37,7 @@ _IGNORED = {
         r"swip?|e?swan|t 2 ?(\*|star)|ha?emo|fsbb|medic|merge|t 2 w? ?(ffe|gre)",
     ),
     "a phase, real or imaginary image": ({"P", "PHASE", "PHASE MAP", "I", "IMAGINARY"}, r"pha"),
+    "a fat or opposed-phase image": ({"FAT", "F", "OPP_PHASE", "OUT_PHASE", "OP"}, r"dixon (f|opp)|fat only"),
     "a projection, subtraction or screen capture": (
         {"MIP", "MINIP", "MNIP", "MAXIMUM", "PROJECTION IMAGE", "PJN", "SUB", "SUBTRACTION", "SCREEN SAVE", "MOSAIC"},
         r"m(in)?ip|subs?|sous?traction|subtra\w*|screen ?save|posdisp",

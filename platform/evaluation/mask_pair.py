@@ -79,7 +79,7 @@ def _noted(mask: Mask, column: str) -> Any:
 
 
 def _says(mask: Mask, column: str) -> bool:
-    return _noted(mask, column) in (True, "True")
+    return str(_noted(mask, column)).casefold() == "true"  # a spreadsheet saves True as TRUE
 
 
 def _not_assessed(predicted: Mask, truth: Task) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import date, datetime
@@ -17,8 +17,10 @@ Row = dict[str, Any]
 VISIT_COLUMNS = ("patient", "time_point")
 _DAYS = {"d": 1, "w": 7, "m": 365.25 / 12, "y": 365.25}
 _UNIT = r"(days?|weeks?|wks?|months?|mos?|years?|yrs?)"
-_SPAN = re.compile(rf"{_UNIT} ?(\d{{1,5}})(?: \d+)?|(\d{{1,5}}) ?{_UNIT}")
+# In "visit2 week6", the weeks are 6 and not 2.
+_SPAN = re.compile(rf"{_UNIT} ?(\d{{1,5}})(?: \d+)?|(\d{{1,5}})(?: (?![a-z]+ ?\d))?{_UNIT}")
 _OPERATION, _TREATMENT = "op|operative|surgery|surgical", "rt|crt|tx|treatment|therapy|chemo"
+_FOLLOW_UP = r"follow ?up|fu|third"
 # In the order of a patient's course.
 _STAGES = (
     rf"base ?line|bl|before|initial|first|primary|diagnosis|pre ?({_OPERATION})?",
@@ -26,7 +28,7 @@ _STAGES = (
     rf"post ?({_OPERATION})",
     rf"pre ?({_TREATMENT})",
     rf"post ?({_TREATMENT})?|after|second|retest|rescan",
-    r"follow ?up|fu|third",
+    _FOLLOW_UP,
     r"recurrence|recurrent|relapse|progression",
 )
 _NUMBERED = len(_STAGES)  # the stage of a time point that only has a number
@@ -34,8 +36,16 @@ _DATES = (
     (rf"({YEAR}) ?(\d\d) ?(\d\d)(?: ?t?\d{{4,6}})?", ["%Y %m %d"]),
     (rf"(\d\d?) (\d\d?) ({YEAR})", ["%d %m %Y", "%m %d %Y"]),
     (rf"(\d\d?) ?([a-z]{{3}})[a-z]* ?({YEAR})", ["%d %b %Y"]),
+    (rf"([a-z]{{3}})[a-z]* (\d\d?) ({YEAR})", ["%b %d %Y"]),
     (rf"([a-z]{{3}})[a-z]* ?({YEAR})", ["%b %Y"]),
+    (rf"^(\d\d)(\d\d)({YEAR})$", ["%d %m %Y", "%m %d %Y"]),
+    (rf"^(\d\d?) ({YEAR})$", ["%m %Y"]),
+    # As a spreadsheet saves them.
+    (r"^(\d\d?) (\d\d?) (\d\d)$", ["%d %m %y", "%m %d %y", "%y %m %d"]),
+    (r"^(\d\d?) ?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]* ?(\d\d)$", ["%d %b %y"]),
 )
+# Names are read without their punctuation, which would turn day -7 into day 7, and 1.5 years into 5.
+_SIGNED_OR_DECIMAL = re.compile(rf"(?:^|[\s_])[-−]\d|\d[.,]\d+[\s_-]?{_UNIT}|{_UNIT}[\s_-]?\d+[.,]\d", re.IGNORECASE)
 
 
 class _Time(NamedTuple):
@@ -104,6 +114,8 @@ def _times(time_points: Sequence[str]) -> list[_Time] | None:
     """The place of each in time, or None if their names leave the order in doubt."""
     names = [re.sub(r"^(ses|mri?) ", "", " ".join(re.findall(r"[^\W_]+", name.casefold()))) for name in time_points]
     dated = any(re.search(pattern, name) for pattern, _ in _DATES for name in names)
+    if not dated and any(map(_SIGNED_OR_DECIMAL.search, time_points)):
+        return None
     times = _by_dates(names) if dated else _by_words(names)
     return times if times and len({time.key for time in times}) == len(times) else None
 
@@ -120,7 +132,7 @@ def _by_dates(names: Sequence[str]) -> list[_Time] | None:
                 readings.append([datetime.strptime(" ".join(match.groups()), date_format).date() for match in found])
         if len({tuple(sorted(range(len(names)), key=dates.__getitem__)) for dates in readings}) == 1:
             days = [day.toordinal() for day in readings[0]]
-            is_certain = readings[0] == readings[-1]
+            is_certain = all(dates == readings[0] for dates in readings)
             pairs = zip(days, names, strict=True)
             return [_Time((day, *_numbers(name)), day if is_certain else None) for day, name in pairs]
     return None
@@ -129,15 +141,27 @@ def _by_dates(names: Sequence[str]) -> list[_Time] | None:
 def _by_words(names: Sequence[str]) -> list[_Time] | None:
     times, kinds = [], set()
     for name in names:
-        words = re.sub(r"[\d ]+", " ", name).strip()
+        span = _SPAN.search(name)
+        before, after = (name[: span.start()], name[span.end() :]) if span else (name, "")
+        words = re.sub(r"[\d ]+", " ", f"{before} {after}").strip()
         stage = next((at for at, pattern in enumerate(_STAGES) if re.fullmatch(pattern, words)), _NUMBERED)
-        if span := _SPAN.search(name):
+        if span:
             day = int(span[2] or span[3]) * _DAYS[(span[1] or span[4])[0]]
-            times.append(_Time((_NUMBERED, day, *_numbers(name[span.start() :])[1:]), day))
-            kinds.add("a span of time")
+            if stage == 0 and day:  # it may count backwards, as in "3 days before"
+                return None
+            # In "cycle 2 day 1" and "postop week 6", the days are not counted from the first time point.
+            is_plain = not (words or before) or stage in (0, _STAGES.index(_FOLLOW_UP))
+            cycles = [] if is_plain else _numbers(before)
+            key = (_NUMBERED, *cycles, day, *_numbers(name[span.start() :])[1:])
+            times.append(_Time(key, day if is_plain else None))
+            kinds.add("a span of time" if is_plain else f"a span since {words} with {len(cycles)} numbers")
         else:
             times.append(_Time((stage, *_numbers(name)), 0 if stage == 0 else None))
             kinds |= {words if stage == _NUMBERED else "a stage"} if stage else set()
+    # A second "preop" may be that of a second operation, and so come after the first "postop".
+    stages = Counter(time.key[0] for time in times)
+    if any(count > 1 and stage < min(max(stages), _STAGES.index(_FOLLOW_UP)) for stage, count in stages.items()):
+        return None
     # The first stage comes before anything. But nothing says whether visit 2 came before week 6, or before "postop".
     return times if len(kinds) <= 1 else None
 

@@ -125,7 +125,9 @@ def review_lesions(lesions: Lesions) -> list[str]:
 def _rano(classes: Labels, axes_mm: NDArray[np.float64], task: Task, not_assessed: Collection[str]) -> Row:
     """The diameters end in enhancing tumour. They may cross necrosis, but no cavity, cyst, oedema or brain."""
     enhancing = task.index_of_tissue(ENHANCING)
-    if enhancing is None or any(enhancing in task.indices(name) for name in task.region_names if name in not_assessed):
+    holding = (name for name in task.region_names if enhancing in task.indices(name))
+    # A T1CE alone may not show the whole tumour, and still shows what enhances.
+    if enhancing is None or min(holding, key=lambda name: len(task.indices(name)), default="") in not_assessed:
         return {}
     if (box := bounding_box(ends := classes == enhancing)) is None:
         return {}

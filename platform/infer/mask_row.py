@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from omtseg.data.labels import by_region, count_classes, volume_column
+from omtseg.config.task import Task
+from omtseg.data.labels import Labels, by_region, count_classes, volume_column
 from omtseg.data.mask_notes import MaskNote
 from omtseg.data.masks import Mask
 from omtseg.infer.lesion_table import LESION_ROWS
 from omtseg.infer.lesions import measure_lesions, voxel_volume_ml
 
 Row = dict[str, Any]
+
+_GUESSED = "guessed_voxels"
 
 
 def noted_row(noted: MaskNote) -> Row | None:
@@ -23,18 +26,28 @@ def corrected_cells(noted: MaskNote) -> Row:
     return {"status": "corrected", "review": False, "review_reason": "", "model": noted.note.get("model"), **kept}
 
 
+def guess_note(labels: Labels, task: Task, row: Row) -> Row:
+    """For a prediction's note: how many voxels it holds of each region that was not assessed."""
+    regions = [region for region in task.region_names if row[volume_column(region)] is None]
+    if not regions:
+        return {}
+    voxels = by_region(count_classes(labels, task), task)
+    return {_GUESSED: {region: int(voxels[region]) for region in regions}}
+
+
 def mask_row(mask: Mask, brain_centre_mm: Sequence[float] | None = None) -> Row:
     """The scheme, the volumes and the lesions. A mask that omtseg wrote knows its brain's centre, edited or not."""
     note, task = mask.note or {}, mask.task
     if task is None:
         return {"labels": None, "lesions": 0, LESION_ROWS: []}
     voxels = by_region(count_classes(mask.labels, task), task)
-    # Where the model could not look for a region, its absence means nothing, until somebody draws it.
-    written = note.get("row") or {}
+    # Where the model could not look for a region, its guess means nothing, until somebody draws the region.
+    written, guessed = note.get("row") or {}, note.get(_GUESSED, {})
     not_assessed = [
         region
         for region in task.region_names
-        if written.get(volume_column(region), 0) in (None, "") and not (mask.edited and voxels[region])
+        if written.get(volume_column(region), 0) in (None, "")
+        and not (mask.edited and voxels[region] not in (0, guessed.get(region)))
     ]
     centre_mm = note.get("brain_centre_mm") or brain_centre_mm
     lesions = measure_lesions(mask.labels, mask.affine, task, brain_centre_mm=centre_mm, not_assessed=not_assessed)

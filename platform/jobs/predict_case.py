@@ -20,7 +20,7 @@ from omtseg.errors import InputError
 from omtseg.infer.case_table import mask_path
 from omtseg.infer.earlier_mask import OF_ANOTHER_CASE, EarlierMask, Origin
 from omtseg.infer.lesion_table import LESION_ROWS
-from omtseg.infer.mask_row import noted_row
+from omtseg.infer.mask_row import guess_note, noted_row
 from omtseg.infer.result import Segmentation
 from omtseg.report import figure_name
 from omtseg.runs.segmenting import Row, Segmenting, picture_of
@@ -185,7 +185,8 @@ class Predicting(Segmenting):
         plan: _Plan = carried
         name, origin, outputs = plan.files.name, plan.origin, OutputFolder(self.out)
         path = self.mask_path(name)
-        content = result.encode({**origin.noted, "sequences": list(plan.files.scans)})
+        guessed = guess_note(result.grid_labels, result.task, result.row)
+        content = result.encode({**origin.noted, "sequences": list(plan.files.scans), **guessed})
         # A new mask needs no lock: it replaces nothing, and of several rivals exactly one creates it.
         is_new = self._is_new(plan.files) and storage.create_bytes(path, content)
         if not is_new and not self._put_mask(name, content, plan.replaces):

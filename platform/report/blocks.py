@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from omtseg.report import charts
 from omtseg.report.columns import meaning_of
-from omtseg.report.saved import Row, number
+from omtseg.report.saved import Row, is_flagged, number
 
 TEMPLATES = Path(__file__).with_name("templates")
 # Cells of these columns are names, even where they look like numbers.
@@ -93,7 +93,7 @@ def interval(row: Row, prefix: str = "") -> str:
 
 
 def _needs_attention(row: Row) -> bool:
-    return row.get("status") in ("failed", "missing") or row.get("review") == "True"
+    return row.get("status") in ("failed", "missing") or is_flagged(row)
 
 
 def _column(name: str, rows: Sequence[Row], meaning: str | None, *, is_setting: bool) -> _Column:

@@ -8,7 +8,7 @@ from omtseg.config.task import WHOLE_TUMOUR, Task
 from omtseg.data.labels import volume_column
 from omtseg.report.blocks import Section, Tile, table
 from omtseg.report.columns import region_in_words
-from omtseg.report.saved import Row, Saved, grouped, number, numbers
+from omtseg.report.saved import Row, Saved, grouped, is_flagged, number, numbers
 
 # A longer table makes the page slow to write and to open.
 MAX_CASES, MAX_ROWS = 1000, 3000
@@ -36,7 +36,7 @@ def tiles(saved: Saved) -> Iterator[Tile]:
     empty = sum(row.get("status") == "nothing detected" for row in cases)
     verb = "measured" if saved.status.get("command") == "measure" else "segmented"
     yield Tile(f"Cases {verb}", f"{len(done)} of {len(cases)}", f"{empty} with no tumour found")
-    yield Tile("To review", str(sum(row.get("review") == "True" for row in cases)))
+    yield Tile("To review", str(sum(map(is_flagged, cases))))
     if corrected := sum(row.get("status") == "corrected" for row in cases):
         yield Tile("Corrected by hand", str(corrected))
     region = saved.task.magnified
@@ -60,7 +60,7 @@ def ranked_cases(saved: Saved) -> dict[str, Headline]:
         columns = {region: volume_column(region) for region in regions}
         for row in saved.rows("cases.csv"):
             volumes = [f"{region} {ml:.1f} mL" for region, column in columns.items() for ml in numbers([row], column)]
-            review = row.get("review") == "True"
+            review = is_flagged(row)
             order = (-(row.get("status") == "failed"), -review, -(number(row.get("doubt")) or 0))
             headline = Headline(" · ".join([*volumes, *_remarks(row)]), row.get("review_reason", "") * review)
             ranked[row.get("case", "")] = order, headline

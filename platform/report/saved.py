@@ -85,6 +85,11 @@ def number(cell: str | None) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def is_flagged(row: Row) -> bool:
+    """Whether a row of cases.csv asks for a review. A spreadsheet saves True as TRUE."""
+    return row.get("review", "").casefold() == "true"
+
+
 def numbers(rows: list[Row], column: str) -> list[float]:
     """The values that a column holds."""
     return [value for row in rows if (value := number(row.get(column))) is not None]

@@ -30,7 +30,7 @@ from omtseg.report import figure_name
 from omtseg.report.progress import say
 from omtseg.runs.cases.checking import CheckedCase
 from omtseg.runs.folder import Run
-from omtseg.runs.methods import training_methods
+from omtseg.runs.methods import chose_starting_model, training_methods
 from omtseg.runs.publishing import assemble
 from omtseg.runs.segmenting import Row, Segmenting, picture_of
 from omtseg.runs.stages import Fold
@@ -132,9 +132,11 @@ def score_held_out(
     for split, number, voters, cases in parts:
         if cases:
             scored = _with_scores_before(study, settings, cases, score_folds(study, settings, voters, cases))
-            scored = [replace(score, scores=replace(score.scores, split=split)) for score in scored]
-            by_split.setdefault(split, []).extend(scored)
-            rows += [score.row(number) for score in scored]
+            splits = dict.fromkeys(chose_starting_model(study, cases), VALIDATION)
+            for score in scored:
+                placed = replace(score, scores=replace(score.scores, split=splits.get(score.scores.case, split)))
+                by_split.setdefault(placed.scores.split, []).append(placed)
+                rows.append(placed.row(number))
     everyone = [score for scored in by_split.values() for score in scored]
     outputs, models = study.run.outputs, {storage.name(study.run.folder): [score.scores for score in everyone]}
     if rows:

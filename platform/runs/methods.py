@@ -7,6 +7,7 @@ from omtseg.config.settings import NetworkSettings, PredictSettings, Settings
 from omtseg.config.task import ENHANCING, NECROSIS, Task
 from omtseg.models.phase import Phase, phases_of
 from omtseg.report.prose import counted, listed
+from omtseg.runs.cases.checking import CheckedCase
 from omtseg.runs.stages import Fold
 from omtseg.runs.study import Study
 
@@ -70,6 +71,12 @@ def training_methods(study: Study, settings: Settings, folds: Sequence[Fold]) ->
         * (settings.predict.fit and is_validated),
     ]
     return " ".join(filter(None, sentences))
+
+
+def chose_starting_model(study: Study, cases: Sequence[CheckedCase]) -> list[str]:
+    """The cases on which the model that is fine-tuned was validated. They cannot test its successor."""
+    validated = set(study.init.description.training.validation_fingerprints if study.init else ())
+    return [case.files.name for case in cases if not validated.isdisjoint(case.summary.fingerprints)]
 
 
 def _data(study: Study, phase: Phase) -> str:
@@ -141,9 +148,16 @@ def _network(network: NetworkSettings, count: int) -> str:
 
 
 def _start(study: Study, phases: Sequence[Phase]) -> str:
-    if study.init:
-        return f"Training started from the weights of the model {study.init.description.id}."
-    return "The main network started from the first one's weights." if phases[-1].warm_start else ""
+    if not study.init:
+        return "The main network started from the first one's weights." if phases[-1].warm_start else ""
+    text = f"Training started from the weights of the model {study.init.description.id}."
+    folds = [None, *range(study.splits.folds)]
+    seen = sum(len(study.splits.validation(fold)) - len(study.validation(fold)) for fold in folds)
+    if seen := seen + len(study.splits.test) - len(study.test()):
+        text += f" Held-out cases on which that model had been trained ({seen}) were not scored."
+    if chose := len(chose_starting_model(study, study.test())):
+        text += f" Test cases on which it had been validated ({chose}) were counted as validation cases."
+    return text
 
 
 def _fitting(phases: Sequence[Phase], at: int, epochs_by_fold: Sequence[float]) -> str:

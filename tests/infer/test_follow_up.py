@@ -33,6 +33,17 @@ def course(time_points, volumes_ml=None):
         ("ses-1 ses-2 ses-10", None),
         ("baseline visit1 visit2", None),
         ("000 001 100", None),
+        ("12/30/23 1/2/24", [0, 3]),
+        ("15-Jan-24 10-Jan-25", [0, 361]),
+        ("Dec_30_2023 Jan_2_2024", [0, 3]),
+        ("30122023 02012024", [0, 3]),
+        ("11-2023 03-2024", [0, 121]),
+        ("cycle1_day15 cycle2_day1", None),
+        ("preop postop_day3 postop_week6", None),
+        ("baseline followup_3months 1year", [0, 91, 365]),
+        ("preop postop1 postop2", None),
+        ("baseline_day0 fu1_week6 fu2_week12", [0, 42, 84]),
+        ("3_months 6months_1 6months_2", [0, 91, 91]),
     ],
 )
 def test_time_points_are_put_in_order(time_points, days):
@@ -43,7 +54,11 @@ def test_time_points_are_put_in_order(time_points, days):
 
 @pytest.mark.parametrize(
     "time_points",
-    ["01-02-2024 02-01-2024", "baseline 2024-01-31", "visit2 week6", "postop tp1", "week4 week04", "left right", "fu1"],
+    [
+        *("01-02-2024 02-01-2024", "baseline 2024-01-31", "visit2 week6", "postop tp1", "week4 week04", "left right"),
+        *("fu1", "1/2/24 2/1/24", "-7 0 30", "day_-7 day3", "1.5years 2years", "preop_day3 postop_day1"),
+        *("postop_week6 postRT_week4", "1year_6months 15months", "preop1 postop1 preop2"),
+    ],
 )
 def test_an_order_that_is_in_doubt_gives_no_change(time_points):
     assert course(time_points.split()) == []

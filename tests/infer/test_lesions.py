@@ -116,3 +116,5 @@ def test_single_voxels_and_regions_that_were_not_assessed(monkeypatch):
     assert (found.rows[1]["longest_mm"], found.rows[1]["rano_product_mm2"]) == (2, 4)
     row = measure_lesions(labels, np.eye(4), GLIOMA, not_assessed=["ET"]).rows[0]
     assert row["et_ml"] is None and "rano_long_mm" not in row
+    row = measure_lesions(labels, np.eye(4), GLIOMA, not_assessed=["WT"]).rows[0]
+    assert row["wt_ml"] is None and row["rano_long_mm"] == 1

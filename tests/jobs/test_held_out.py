@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import nibabel
 import numpy as np
@@ -15,6 +16,7 @@ from omtseg.metrics import dice
 from omtseg.models.phase import phases_of
 from omtseg.models.saved import read_description
 from omtseg.runs import held_out, methods
+from omtseg.runs.fine_tuning import StartingModel
 from omtseg.storage.outputs import OutputFolder
 from omtseg.storage.tables import read_csv
 from tests.data.cases import only_files
@@ -61,6 +63,25 @@ def test_the_methods_give_the_epochs_that_ran_and_not_those_that_were_asked_for(
     train(str(phantoms), str(run))
     assert (run / "methods.txt").read_text().count("was trained for 23 epochs") == 2
     assert "was trained for 23 epochs" in (run / "report.html").read_text()
+
+
+def test_a_case_that_chose_the_starting_model_is_no_test_case(phantoms, run, monkeypatch):
+    calls = []
+    monkeypatch.setattr("omtseg.jobs.train.score_held_out", lambda *given, with_test: calls.append(given) or ({}, []))
+    train(str(phantoms), str(run))
+    study, settings, folds = calls[0]
+    # As if the run's model were fine-tuned, with its validation cases and one training case locked away for testing.
+    tested = [*study.splits.validation(), study.splits.train()[0]]
+    moved = [
+        entry.model_copy(update={"part": "test"}) if entry.case in tested else entry
+        for entry in study.splits.assignments
+    ]
+    start = StartingModel(str(run / "model"), read_description(str(run / "model")))
+    study = replace(study, init=start, splits=study.splits.model_copy(update={"assignments": moved}))
+    means, _ = held_out.score_held_out(study, settings, folds, with_test=True)
+    assert "test" not in means and [row["split"] for row in read_csv(str(run / "validation.csv"))] == ["validation"] * 2
+    text = (run / "methods.txt").read_text()
+    assert "had been trained (1) were not scored" in text and "validated (2) were counted as validation" in text
 
 
 def test_the_methods_name_a_time_limit_and_each_clean_up_rule():

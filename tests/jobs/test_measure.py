@@ -78,6 +78,15 @@ def test_a_rerun_follows_the_masks_and_loses_nothing_that_was_typed(tmp_path):
     assert saved("removed_lesions", "case", "seen") == [("anna", "True"), ("carla", "True")]
 
 
+def test_a_flag_outlives_a_spreadsheet(tmp_path):
+    write_mask("a")
+    measure("masks", "out", reading=BRATS)
+    write_csv("out/cases.csv", [row | {"review": "TRUE", "review_reason": "why"} for row in read_csv("out/cases.csv")])
+    measure("masks", "out", reading=BRATS)
+    page = (tmp_path / "out/report.html").read_text()
+    assert all(text in page for text in ("To review</span><strong>1<", '<tr class="flagged">', "<mark>why</mark>"))
+
+
 def test_masks_of_one_value_need_no_scheme_even_under_a_brats_id():
     write_mask("BraTS2021_00001", values=(1, 1))
     write_mask("BraTS2021_00002", 0)

@@ -100,6 +100,16 @@ def test_a_case_that_loses_or_gains_a_sequence_is_predicted_again(trained_run, t
         assert (row["status"], row.get("reused"), saved["not_assessed"]) == ("ok", None, "" if has_t1ce else "ET")
         assert {"t1ce" in saved["sequences"], bool(saved["et_ml"]), bool(lesion["et_ml"])} == {has_t1ce}
 
+    # The model's guess at enhancing tumour gets a volume only once somebody has changed it.
+    path = tmp_path / "out/a.nii.gz"
+    assert np.any(np.asarray(nibabel.load(path).dataobj) == 3)
+    for value, not_assessed in ((2, "ET"), (3, "")):
+        edit_with_nibabel(
+            path, lambda voxels, value=value: np.pad(voxels[1:], [(1, 0), (0, 0), (0, 0)], constant_values=value)
+        )
+        (row,) = predict(tmp_path / "a", out=tmp_path / "out")
+        assert (row["status"], row["not_assessed"], row["et_ml"] is None) == ("corrected", not_assessed, value == 2)
+
 
 def test_one_bad_case_is_named_and_the_rest_finish(run_predict, tmp_path):
     write_phantom(str(tmp_path / "data/c"), make_phantom(61))

@@ -104,8 +104,11 @@ def predict(
     try:
         found = find()
     except InputError as error:
+        message = _without_paths(str(error), source, out)
+        if isinstance(error, storage.StorageError) and "DATA/" in message:  # such as a patient's folder
+            message = "A file or folder in DATA could not be read. The command's own output names it."
         with suppress(InputError), record:
-            raise InputError(_without_paths(str(error), source, out)) from None
+            raise InputError(message) from None
         raise
     with record as status:
         status.task = job.written

@@ -280,9 +280,11 @@ class Predicting(Segmenting):
         return f"probabilities/{name}_probabilities.nii.gz"
 
     def _lacks_companion(self, files: CaseFiles) -> bool:
-        """Whether a wanted file is not there, or the picture is damaged."""
+        """Whether a wanted file is not there, the picture is damaged, or the DICOM-SEG is of an undone correction."""
         outputs = OutputFolder(self.out)
         if not all(map(outputs.has, self._wanted_names(files))):
+            return True
+        if _series_of_mask(files) and b"SEMIAUTOMATIC" in (outputs.read(self._seg_name(files.name)) or b""):
             return True
         return not self.only_mask and outputs.is_damaged(figure_name(files.name))
 

@@ -48,7 +48,7 @@ class Registration:
             caption = f"Brain outline, {PLANE_NAMES[axis]}"
             if self.reference in scans and len(names) > 1:
                 lines[_edges(panels[self.reference.upper()], inside > 0)] = 2
-                caption = f"Registration, {PLANE_NAMES[axis]}: the lines should fit every sequence"
+                caption = f"Registration, {PLANE_NAMES[axis]}"
             views.append(Drawn(caption, axis, panels, tint(lines, self.legend, 1.0), kind="registration"))
         return views
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import gzip
+from unittest.mock import Mock
 
 import numpy as np
 import pydicom
+import pytest
 
+from omtseg import storage
 from omtseg.config.sequences import GLIOMA_SEQUENCES
 from omtseg.data.phantoms import make_phantom
 from omtseg.errors import InputError
@@ -47,19 +50,27 @@ def test_the_seg_follows_the_mask_and_no_record_names_the_patient(trained_run, t
     assert [row["days_since_first"] for row in read_csv(str(out / "cases.csv"))] == ["0", "30"]
     seg.unlink()
     assert [bool(row.get("reused")) for row in predict(model, data, out)] == [False, True]
+    predicted = mask.read_bytes()
     edit_with_itk(mask, erase_a_little)
     corrected, refused = predict(model, data, out, overrides={"predict.orientations": 1})
     assert (corrected["status"], segments()) == ("corrected", "SEMIAUTOMATIC")
     assert refused["message"].startswith("OUT/")
+    mask.write_bytes(predicted)
+    assert (predict(model, data, out)[0]["status"], segments()) == ("ok", "AUTOMATIC")
     assert_nothing_names_the_patient(out)
 
 
-def test_a_refusal_is_recorded_without_its_path(trained_run, tmp_path):
+def test_a_refusal_is_recorded_without_its_path(trained_run, tmp_path, monkeypatch):
     (archive := tmp_path / f"{FOLDER}.zip").write_bytes(b"PK\3\4 cut short")
     for data in (archive, tmp_path / FOLDER):
         with contextlib.suppress(InputError):
             assert predict(trained_run / "model", data, tmp_path / "out")[0]["status"] == "failed"
         assert_nothing_names_the_patient(tmp_path / "out")
+    unreadable = storage.StorageError(f"cannot list {tmp_path}/export/{FOLDER}: Permission denied")
+    monkeypatch.setattr("omtseg.data.find.options.ReadOptions.find", Mock(side_effect=unreadable))
+    with pytest.raises(InputError, match="Permission denied"):
+        predict(trained_run / "model", tmp_path / "export", tmp_path / "out")
+    assert_nothing_names_the_patient(tmp_path / "out")
 
 
 def test_another_sites_study_of_the_same_name_does_not_replace_the_mask(trained_run, tmp_path):

@@ -81,7 +81,7 @@ def measure_lesions(
     tumour, axes_mm = np.ascontiguousarray(labels[box]), affine[:3, :3]
     pieces, count = numbered_pieces(tumour)
     voxel_ml = voxel_volume_ml(affine)
-    rows = []
+    rows: list[Row] = []
     for number, piece_box in enumerate(ndimage.find_objects(pieces, min(count, MAX_LESIONS)), 1):
         inside = pieces[piece_box] == number
         classes = tumour[piece_box] * inside

@@ -19,9 +19,15 @@ SETTINGS = {
     "omt.size": 32,
     "network.widths": [8, 16, 32, 64],
     "view.copies": 1,
-    "net0.epochs": 25,
-    "train.epochs": 30,
-    "predict.subset_cases": 0,
+    "net0.epochs": 15,
+    "train.epochs": 20,
+    "train.validations": 3,
+    "predict.checkpoints": 1,
+    # Phantoms need none of these, which take time.
+    "network.mirrored": False,
+    "augment.missing": 0,
+    "augment.thick_slices": 0,
+    "train.second_lesions": 0,
 }
 
 

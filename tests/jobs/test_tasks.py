@@ -135,7 +135,7 @@ def test_a_task_is_learned_scored_and_reported(studies, write, sequences, region
     assert tuple(dice) == regions
     assert min(dice.values()) > 0.5, dice
     row = read_csv(str(folder / "masks/cases.csv"))[0]
-    assert [column for column in row if column.endswith("_ml") and column != "et_removed_ml"] == [
+    assert [column for column in row if column.endswith("_ml") and "removed" not in column] == [
         f"{region.lower()}_ml" for region in regions
     ]
     assert not row["message"]

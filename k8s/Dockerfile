@@ -1,6 +1,6 @@
 # One image for the head, CPU and GPU workers: PyPI's torch brings its own CUDA libraries.
 # They are CUDA 13's, which need NVIDIA driver 580 or later and a Turing card (such as a T4) or newer.
-# From the repository root: docker build -f k8s/Dockerfile -t omtseg:0.1.0 .
+# From the repository root: docker build -f k8s/Dockerfile -t omtseg:0.2.0 .
 FROM python:3.14-slim-bookworm
 
 # KubeRay's health probes call wget. torch.compile needs g++, and so does pyjpegls, which has no wheel for this Python.

@@ -7,6 +7,6 @@ resources:
 images:
   - name: omtseg
     newName: registry.example.com/omtseg
-    newTag: 0.1.0
+    newTag: 0.2.0
 # For a shared volume at /data in place of S3, here and in every job:
 # components: [../volume]

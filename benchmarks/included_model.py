@@ -20,8 +20,9 @@ This is the model that comes with omtseg, for adult gliomas before treatment. `o
 ## Data and limits
 
 It learned from only {patients} patients, whose scans were averaged to 2 mm and 8 bits. It therefore draws no detail
-finer than 2 mm, and can miss a small lesion. It has seen no healthy brain, metastasis, meningioma, child or operated
-patient. It was scored on a few patients of the same collections, and scores elsewhere will be lower.
+finer than 2 mm, and can miss a second lesion of several millilitres. It has seen no healthy brain, metastasis,
+meningioma, child or operated patient. It was scored on a few patients of the same collections, and scores elsewhere
+will be lower.
 
 The scans and their experts' labels are from BraTS 2018 to 2021 (Menze et al. 2015; Bakas et al. 2017 and 2018; Baid et
 al. 2021) and BraTS-Africa (Adewole et al. 2023). Their terms differ by release, and some allow research only, so

@@ -1,10 +1,9 @@
-"""A model's accuracy and speed: `python -m benchmarks.model 2MM/test 1MM [--model MODEL] [--subsets]`.
+"""A model's accuracy and speed: `python -m benchmarks.model 2MM/test 1MM [--model MODEL]`.
 
 Without `--model` it measures the included one. Everything is from files to files, with the model's own voting.
 """
 
 import argparse
-import itertools
 import os
 import tempfile
 import time
@@ -17,13 +16,10 @@ from omtseg.config.process import PROCESS_SETTINGS
 os.environ.update(PROCESS_SETTINGS | dict(os.environ), OMTSEG_NO_RAY="1")
 
 from omtseg.config.schemes import GLIOMA
-from omtseg.data.case import read_case, relabelled
 from omtseg.data.find.discovery import find_cases
-from omtseg.data.labels import in_region
 from omtseg.infer import Segmenter
 from omtseg.jobs.evaluate import evaluate
 from omtseg.jobs.predict import predict
-from omtseg.metrics import dice
 from omtseg.storage.tables import read_csv
 
 
@@ -41,19 +37,9 @@ def accuracy(name, model, data, folder, least_dice=None):
     )
 
 
-def subsets(segmenter, data):
-    """These score the network's guess too where a subset cannot support a region."""
-    task, means = segmenter.task, {}
-    cases = [(files, relabelled(read_case(files, with_labels=True), task)) for files in find_cases(data).cases]
-    for size in range(len(task.sequences), 0, -1):
-        for subset in itertools.combinations(task.sequences, size):
-            scores = []
-            for files, whole in cases:
-                result = segmenter.segment(read_case(files, subset, surveyed=True))
-                masks = result.grid_labels, whole.frame.whole_mask(whole.labels)
-                scores.append([dice(*(in_region(mask, task.indices(r)) for mask in masks)) for r in task.region_names])
-            means[subset] = np.mean(scores)
-            show(f"{', '.join(subset)}: {' / '.join(f'{mean:.3f}' for mean in np.mean(scores, 0))}", means[subset])
+def subsets(model):
+    """From the validation cases, as on the model's card."""
+    task, means = model.task, {scores.sequences: np.mean(list(scores.dice.values())) for scores in model.subsets}
     show("all four sequences minus FLAIR with T1CE", means[task.sequences] - means["flair", "t1ce"], most=0.02)
     show("mean of the 15 subsets over all four", np.mean(list(means.values())) / means[task.sequences], least=0.87)
 
@@ -75,15 +61,14 @@ def main():
     parser.add_argument("test")
     parser.add_argument("full_size")
     parser.add_argument("--model", default="included")
-    parser.add_argument("--subsets", action="store_true", help="also score each subset of the sequences")
     arguments = parser.parse_args()
     segmenter = Segmenter.load(arguments.model)
     with tempfile.TemporaryDirectory() as folder:
         accuracy("2 mm", arguments.model, arguments.test, f"{folder}/2mm", least_dice=0.85)
         accuracy("1 mm", arguments.model, arguments.full_size, f"{folder}/1mm")
         speed(arguments.model, segmenter, arguments.full_size, folder)
-    if arguments.subsets:
-        subsets(segmenter, arguments.test)
+    if segmenter.description.subsets:
+        subsets(segmenter.description)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from omtseg.omt import CubeMap
 
-REVIEW_DOUBT = 0.15  # chosen out of fold: docs/benchmarks.md
+REVIEW_DOUBT = 0.135  # chosen on validation cases: docs/benchmarks.md
 REVIEW_FOLDED_SHARE = 1e-3
 LARGEST_TUMOUR_ML = 450
 LARGEST_TUMOUR_SHARE = 0.3

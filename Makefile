@@ -8,7 +8,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[clinical,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[clinical,dev]"
 	touch $@
 
 demo: install
